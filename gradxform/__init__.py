@@ -1,0 +1,1 @@
+"""JAX optimizers and regularizers."""

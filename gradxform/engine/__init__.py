@@ -1,0 +1,1 @@
+"""The machinery that lifts rules to pytrees. It imports no rule."""

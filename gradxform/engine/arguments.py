@@ -1,0 +1,65 @@
+"""Checks of what users pass to a factory: numbers, counts and keys."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def check_number(name: str, value: Any, interval: str) -> None:
+    """Require a real scalar inside `interval`, written like "[0, 1)".
+
+    A traced value has no value to look at, so only its shape and dtype are checked.
+    """
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | np.ndarray | jax.Array):
+        if not isinstance(value, np.generic) or not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(f"`{name}` must be a number in {interval}, but is {value!r}.")
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        check_scalar_type(name, value)
+    if isinstance(value, jax.core.Tracer):
+        return
+    number = float(value)
+    low, high = (float(bound) for bound in interval[1:-1].split(","))
+    above = number >= low if interval[0] == "[" else number > low
+    below = number <= high if interval[-1] == "]" else number < high
+    if not (above and below):
+        raise ValueError(f"`{name}` must be in {interval}, but is {number}.")
+
+
+def check_scalar_type(name: str, value: Any) -> None:
+    """Require an array to be one real number of at least float32's precision."""
+    if value.shape != ():
+        raise ValueError(
+            f"`{name}` must be a scalar, but has shape {value.shape}. "
+            "To try several values at once, use `jax.vmap`."
+        )
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise TypeError(f"`{name}` must be real, but is {value.dtype}.")
+    if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
+        raise TypeError(
+            f"`{name}` is {value.dtype}, which is too coarse for a hyperparameter (0.999 becomes "
+            "1.0 in bfloat16). Pass a Python float or a float32; with `optax.inject_hyperparams`, "
+            "set `hyperparam_dtype=jnp.float32`."
+        )
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Require a whole number, known before tracing, of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be a Python int, but is {value!r}.")
+    if value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
+
+
+def as_key(key: Any) -> jax.Array:
+    """Turn an int seed, a typed key or a `jax.random.PRNGKey` into one typed key."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        return jax.random.wrap_key_data(key)
+    if isinstance(key, numbers.Integral) or (shape == () and jnp.issubdtype(dtype, jnp.integer)):
+        return jax.random.key(key)
+    raise TypeError(f"`key` must be an int or one key from `jax.random.key`, but is {key!r}.")
