@@ -1,0 +1,106 @@
+"""Augmentations that mix pairs of examples, and their labels, within a batch.
+
+Label smoothing is `optax.smooth_labels`; flips, crops and rotations are in dm-pix.
+"""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from gradxform.engine.arguments import as_key, check_number
+
+__all__ = ["cutmix", "mixup"]
+
+
+def mixup(key: ArrayLike, x: Any, y: ArrayLike, alpha: ArrayLike) -> tuple[Any, jax.Array]:
+    """Blend each example and its label with a random partner's (Zhang et al., 2018).
+
+    Each example keeps its own share, drawn from Beta(`alpha`, `alpha`); `alpha=0` mixes nothing.
+    `x` is an array or a pytree of arrays, batch first, and `y` is one-hot or soft. Floats keep
+    their dtype, and integers become float32 on the same scale.
+
+    >>> import jax.numpy as jnp
+    >>> from gradxform import augment
+    >>> x, y = augment.mixup(0, 10 * jnp.eye(4), jnp.eye(4), alpha=0.4)
+    >>> bool(jnp.allclose(x, 10 * y))
+    True
+    """
+    partner, share = _draw_pairs(as_key(key), x, y, alpha)
+    return jax.tree.map(lambda leaf: _blend(leaf, partner, share), x), _blend(y, partner, share)
+
+
+def cutmix(
+    key: ArrayLike, images: ArrayLike, y: ArrayLike, alpha: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Paste a random box from a random partner into each image (Yun et al., 2019).
+
+    The box's share of the area is drawn from Beta(`alpha`, `alpha`), then the box is cut to whole
+    pixels and to the image's edges. The partner's label gets the share that was really pasted.
+    `alpha=0` pastes nothing. `images` is (batch, height, width) or (batch, height, width,
+    channels) and keeps its dtype; `y` is one-hot or soft.
+
+    >>> import jax.numpy as jnp
+    >>> from gradxform import augment
+    >>> black_and_white = jnp.stack([jnp.zeros((8, 8)), jnp.ones((8, 8))])
+    >>> images, y = augment.cutmix(0, black_and_white, jnp.eye(2), alpha=1.0)
+    >>> bool(jnp.allclose(images.mean((1, 2)), y[:, 1]))
+    True
+    """
+    images = jnp.asarray(images)
+    chex.assert_rank(
+        images, {3, 4}, custom_message="`images` must be (batch, height, width[, channels])"
+    )
+    pair_key, row_key, column_key = jax.random.split(as_key(key), 3)
+    partner, share = _draw_pairs(pair_key, images, y, alpha)
+    side = jnp.sqrt(1 - share)
+    rows = _draw_spans(row_key, side, images.shape[1])
+    columns = _draw_spans(column_key, side, images.shape[2])
+    box = rows[:, :, None] & columns[:, None, :]
+    mixed = jnp.where(_align(box, images), images[partner], images)
+    return mixed, _blend(y, partner, 1 - box.mean((1, 2), dtype=jnp.float32))
+
+
+def _draw_pairs(
+    key: jax.Array, x: Any, y: ArrayLike, alpha: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Draw each example's partner, and the share of itself that it keeps."""
+    check_number("alpha", alpha, "[0, inf)")
+    y = jnp.asarray(y)
+    if y.ndim < 2:
+        raise ValueError(
+            f"`y` must be one-hot or soft, (batch, classes), but has shape {y.shape}. "
+            "Use `jax.nn.one_hot(y, classes)`."
+        )
+    for leaf in jax.tree.leaves(x):
+        if jnp.shape(leaf)[:1] != y.shape[:1]:
+            raise ValueError(
+                f"The inputs have shape {jnp.shape(leaf)} and `y` has {y.shape}. "
+                "Pass arrays with the same batch as their first axis."
+            )
+    partner_key, share_key = jax.random.split(key)
+    alpha = jnp.asarray(alpha, jnp.float32)
+    share = jax.random.beta(share_key, alpha, alpha, (len(y),), jnp.float32)
+    return jax.random.permutation(partner_key, len(y)), jnp.where(alpha > 0, share, 1)
+
+
+def _draw_spans(key: jax.Array, fraction: jax.Array, size: int) -> jax.Array:
+    """Mark, for each example, the pixels within `fraction / 2` of a random centre on one axis."""
+    centre = jax.random.uniform(key, fraction.shape, jnp.float32)
+    pixels = (jnp.arange(size, dtype=jnp.float32) + 0.5) / size
+    return jnp.abs(pixels[None, :] - centre[:, None]) < fraction[:, None] / 2
+
+
+def _blend(x: ArrayLike, partner: jax.Array, share: jax.Array) -> jax.Array:
+    x = jnp.asarray(x)
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    share = _align(share, x).astype(wide.dtype)
+    blend = share * wide + (1 - share) * wide[partner]
+    return blend.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else blend
+
+
+def _align(leading: jax.Array, x: jax.Array) -> jax.Array:
+    """Append axes to `leading` so that it broadcasts against the first axes of `x`."""
+    return jnp.expand_dims(leading, range(leading.ndim, x.ndim))

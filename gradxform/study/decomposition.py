@@ -1,0 +1,94 @@
+"""`bias_variance`: where a learner's squared error comes from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from gradxform.engine.arguments import as_key, check_count
+from gradxform.study.trees import as_pair, check_predictions, map_in_chunks, widen
+
+
+class BiasVariance(NamedTuple):
+    """The result of `bias_variance`, which has an example. Each is a mean over the test set.
+
+    Attributes:
+        bias_squared: The squared distance from the average model to the truth. The estimate is
+            unbiased, so it may be slightly negative. Without `truth`, it includes the noise.
+        variance: The variance of the predictions from one training set to the next.
+        noise: The squared distance from the targets to the truth; `None` without `truth`.
+        error: The mean squared error on the targets. In expectation, the sum of the other three.
+    """
+
+    bias_squared: jax.Array
+    variance: jax.Array
+    noise: jax.Array | None
+    error: jax.Array
+
+
+def bias_variance(
+    learn: Callable[[jax.Array, Any], Any],
+    predict: Callable[[Any, Any], jax.Array],
+    sample: Callable[[jax.Array], Any],
+    test: tuple[Any, ArrayLike],
+    *,
+    repeats: int,
+    key: ArrayLike,
+    truth: ArrayLike | None = None,
+    chunk_size: int = 32,
+) -> BiasVariance:
+    """Split a learner's squared error on `test = (x, y)` into bias, variance and noise.
+
+    Args:
+        learn: `learn(key, data)` returns a model.
+        predict: `predict(model, x)` returns values shaped like `y`.
+        sample: `sample(key)` draws a training set. With only one data set to draw from, pass
+            `lambda key: study.bootstrap(key, data)`.
+        test: Inputs and their observed targets.
+        repeats: The number of training sets, and so of models.
+        key: The seed for `sample` and `learn`.
+        truth: The targets without their noise, if known. Nothing else tells noise from bias.
+        chunk_size: The most models to train at once under `vmap`.
+
+    Half the mean of 4 standard normals, as an estimate of 0, has a variance of 1/16:
+
+    >>> import jax, numpy as np
+    >>> from gradxform import study
+    >>> parts = study.bias_variance(
+    ...     learn=lambda key, data: data.mean() / 2,
+    ...     predict=lambda model, x: model + x,
+    ...     sample=lambda key: jax.random.normal(key, (4,)),
+    ...     test=(np.zeros(1), np.zeros(1)), repeats=4000, key=0)
+    >>> round(1 / float(parts.variance))
+    16
+    """
+    check_count("repeats", repeats, minimum=2)
+    check_count("chunk_size", chunk_size)
+    (x, y), _ = as_pair("test", test)
+    if truth is not None and jnp.asarray(truth).shape != y.shape:
+        raise ValueError(
+            f"`truth` has shape {jnp.asarray(truth).shape}, but the targets have {y.shape}. "
+            "Pass the noiseless value of each target."
+        )
+
+    @jax.jit
+    def decompose(key: jax.Array, x: Any, y: jax.Array, truth: jax.Array | None) -> BiasVariance:
+        def train_and_predict(key: jax.Array) -> jax.Array:
+            sample_key, learn_key = jax.random.split(key)
+            return widen(predict(learn(learn_key, sample(sample_key)), x))
+
+        predictions = map_in_chunks(train_and_predict, jax.random.split(key, repeats), chunk_size)
+        check_predictions(predictions.shape[1:], y)
+        variance = predictions.var(0, ddof=1).mean()
+        offset = predictions.mean(0) - (y if truth is None else truth)
+        return BiasVariance(
+            # The average of finitely many models still varies, which is no part of the bias.
+            bias_squared=jnp.mean(offset**2) - variance / repeats,
+            variance=variance,
+            noise=None if truth is None else jnp.mean((y - truth) ** 2),
+            error=jnp.mean((predictions - y[None]) ** 2),
+        )
+
+    return decompose(as_key(key), x, widen(y), None if truth is None else widen(truth))

@@ -1,0 +1,121 @@
+"""The compiled part of `fit`: one epoch of training and evaluation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradxform.study.batches import Examples, fold_batches
+from gradxform.study.trees import all_finite, widen
+
+
+class Run(NamedTuple):
+    """What one epoch hands to the next. `stopping` is `None` without validation data."""
+
+    params: Any
+    state: Any
+    optimizer_state: Any
+    stopping: Any
+    key: jax.Array
+    epochs: jax.Array
+    active: jax.Array
+
+
+class Loop(NamedTuple):
+    """The fixed ingredients of a run. `sets` is the training set, then any validation set."""
+
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformationExtraArgs
+    value_and_grad: Callable[..., Any]
+    stopper: Any
+    batch_size: int
+
+    def start(
+        self, params: Any, state: Any, key: jax.Array, sets: list[Examples]
+    ) -> tuple[Run, jax.Array]:
+        """Return the run before its first epoch, and its training loss."""
+        # A Python scalar's weak type would change in the first epoch, and compile a second one.
+        params, state = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), (params, state))
+        stopping = self.stopper.init((params, state)) if len(sets) > 1 else None
+        optimizer_state = self.optimizer.init(params)
+        run = Run(params, state, optimizer_state, stopping, key, jnp.int32(0), jnp.array(True))
+        return run, self.evaluate(run, sets[0])
+
+    def epoch(self, run: Run, sets: list[Examples]) -> tuple[Run, jax.Array]:
+        """Train for an epoch and return each set's loss; if the run is over, return NaN."""
+
+        def advance(run: Run) -> tuple[Run, jax.Array]:
+            run = self.train(run, sets[0])
+            losses = jnp.stack([self.evaluate(run, examples) for examples in sets])
+            active, stopping = all_finite(run.params), run.stopping
+            if stopping is not None:
+                # Some losses stay finite on broken parameters, which must never be kept.
+                loss = jnp.where(active, losses[1], jnp.nan)
+                stopping = self.stopper.update(stopping, loss, (run.params, run.state))
+                active &= ~stopping.should_stop
+            return run._replace(stopping=stopping, epochs=run.epochs + 1, active=active), losses
+
+        def rest(run: Run) -> tuple[Run, jax.Array]:
+            return run, jnp.full(len(sets), jnp.nan, float)
+
+        return jax.lax.cond(run.active, advance, rest, run)
+
+    def train(self, run: Run, examples: Examples) -> Run:
+        shuffle_key, loss_key = jax.random.split(jax.random.fold_in(run.key, run.epochs + 1))
+
+        def step(carry: Any, batch: Any, shares: jax.Array, index: jax.Array) -> Any:
+            params, state, optimizer_state = carry
+            key = jax.random.fold_in(loss_key, index)
+
+            def objective(params: Any) -> tuple[jax.Array, Any]:
+                return self.weighted_loss(params, state, batch, shares, key, training=True)
+
+            (value, new_state), grads = self.value_and_grad(objective, has_aux=True)(params)
+            grads = optax.tree.conj(grads)
+            line_search = {"value": value, "grad": grads, "value_fn": lambda p: objective(p)[0]}
+            updates, optimizer_state = self.optimizer.update(
+                grads, optimizer_state, params, **line_search
+            )
+            return optax.apply_updates(params, updates), new_state, optimizer_state
+
+        carry = run.params, run.state, run.optimizer_state
+        params, state, optimizer_state = fold_batches(
+            step, carry, examples, self.batch_size, shuffle_key
+        )
+        return run._replace(params=params, state=state, optimizer_state=optimizer_state)
+
+    def evaluate(self, run: Run, examples: Examples) -> jax.Array:
+        """Return the weighted mean loss in evaluation mode, with the same keys at every epoch."""
+        loss_key = jax.random.fold_in(run.key, 0)
+
+        def step(sums: jax.Array, batch: Any, shares: jax.Array, index: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(loss_key, index)
+            loss, _ = self.weighted_loss(run.params, run.state, batch, shares, key, training=False)
+            return sums + jnp.array([loss, shares.sum()], float)
+
+        total, weight = fold_batches(step, jnp.zeros(2), examples, self.batch_size)
+        return total / weight
+
+    def weighted_loss(
+        self, params: Any, state: Any, batch: Any, shares: jax.Array, key: jax.Array, training: bool
+    ) -> tuple[jax.Array, Any]:
+        if state is None:
+            losses = self.loss_fn(params, batch, key, training)
+            if isinstance(losses, tuple):
+                raise TypeError(
+                    "`loss_fn` returned a tuple. Return the losses alone, or give `fit` a `state`."
+                )
+        else:
+            result = self.loss_fn(params, batch, key, training, state)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise TypeError("With a `state`, `loss_fn` must return `(losses, state)`.")
+            losses, state = result
+        if jnp.shape(losses) != shares.shape:
+            raise ValueError(
+                f"`loss_fn` must return one loss for each example, shape {shares.shape}, but "
+                f"returned {jnp.shape(losses)}. Reduce over every axis except the batch."
+            )
+        losses = widen(losses)
+        return jnp.sum(shares.astype(losses.dtype) * jnp.where(shares > 0, losses, 0)), state

@@ -1,0 +1,154 @@
+"""`cross_validate`: a k-fold search over a grid of hyperparameters."""
+
+import itertools
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from gradxform.engine.arguments import as_key, check_count
+from gradxform.study.resampling import split_folds
+from gradxform.study.training import has_diverged
+from gradxform.study.trees import as_examples, is_traced, map_in_chunks, take, widen
+
+
+class Search(NamedTuple):
+    """The result of `cross_validate`, which has an example.
+
+    Attributes:
+        model: What `learn` returns for the best setting on all the data.
+        best: The best setting, by name.
+        settings: Every setting tried: for each name, an array with a value for each setting.
+        losses: Each setting's mean held-out loss; infinite if it diverged on any fold.
+        fold_losses: The same for each fold, (setting, fold).
+    """
+
+    model: Any
+    best: dict[str, Any]
+    settings: dict[str, jax.Array]
+    losses: jax.Array
+    fold_losses: jax.Array
+
+
+def cross_validate(
+    learn: Callable[..., Any],
+    loss_fn: Callable[[Any, Any], ArrayLike],
+    data: Any,
+    grid: Mapping[str, Any],
+    *,
+    key: ArrayLike,
+    folds: int = 5,
+    stratify: ArrayLike | None = None,
+    chunk_size: int = 32,
+) -> Search:
+    """Find the setting with the lowest held-out loss, then train it on all the data.
+
+    Args:
+        learn: `learn(key, data, **setting)` returns a model, any pytree of arrays. It is given a
+            fold's training examples and no others, and always the same key, so that settings are
+            compared on equal terms.
+        loss_fn: `loss_fn(model, data)` returns the held-out losses or their mean. Lower is better.
+        data: A pytree of arrays with the examples along the first axis.
+        grid: The numbers to try for each name; every combination is a setting. They reach `learn`
+            as tracers, so they cannot set a shape, such as a width or a batch size.
+        key: The seed for the folds and for `learn`.
+        folds: The number of folds.
+        stratify: One class label for each example, to spread every class evenly over the folds.
+        chunk_size: The most models to train at once under `vmap`, which bounds the memory used.
+
+    A setting diverged if its held-out loss or its model is not finite, or if the model is a `Fit`
+    that says so. Such a setting never wins.
+
+    >>> import numpy as np
+    >>> from gradxform import study
+    >>> def ridge(key, data, penalty):
+    ...     x, y = data
+    ...     return x @ y / (x @ x + penalty)
+    >>> def losses(slope, data):
+    ...     return (slope * data[0] - data[1]) ** 2
+    >>> x = np.linspace(-1, 1, 20)
+    >>> search = study.cross_validate(ridge, losses, (x, 3 * x), {"penalty": [9.0, 0.0]}, key=0)
+    >>> search.best, round(float(search.model), 3)
+    ({'penalty': 0.0}, 3.0)
+    """
+    check_count("folds", folds, minimum=2)
+    check_count("chunk_size", chunk_size)
+    data, size = as_examples("data", data)
+    if folds > size:
+        raise ValueError(f"`folds` is {folds}, but `data` has only {size} examples. Use fewer.")
+    combinations = _combinations(grid)
+    settings = {name: jnp.asarray([each[name] for each in combinations]) for name in grid}
+    fold_key, learn_key = jax.random.split(as_key(key))
+    groups = split_folds(fold_key, size, folds, _class_labels(stratify, size))
+
+    @jax.jit
+    def score(key: jax.Array, data: Any, settings: Any, group: tuple[jax.Array, ...]) -> jax.Array:
+        def score_one(job: tuple[jax.Array, jax.Array]) -> jax.Array:
+            setting, fold = job
+            train_rows, held_out_rows = take(group, fold)
+            model = learn(key, take(data, train_rows), **take(settings, setting))
+            loss = widen(loss_fn(model, take(data, held_out_rows))).mean()
+            return jnp.where(has_diverged(model) | ~jnp.isfinite(loss), jnp.inf, loss)
+
+        shape = len(combinations), len(group[0])
+        jobs = tuple(np.indices(shape).reshape(2, -1))
+        return map_in_chunks(score_one, jobs, chunk_size).reshape(shape)
+
+    @jax.jit
+    def refit(key: jax.Array, data: Any, settings: Any, scores: list[jax.Array]) -> Any:
+        fold_losses = jnp.concatenate(scores, axis=1)
+        lengths = np.bincount(np.arange(size) % folds)
+        losses = jnp.sum(fold_losses * (lengths / size)[None, :], axis=1)
+        best = jnp.argmin(losses)
+        setting = take(settings, best)
+        return Search(learn(key, data, **setting), setting, settings, losses, fold_losses), best
+
+    # Folds of each length train apart, so no learner ever meets padding. Nothing here waits for
+    # a result: each program compiles while the one before it runs.
+    scores = [score(learn_key, data, settings, group) for group in groups]
+    search, best = refit(learn_key, data, settings, scores)
+    if is_traced(best):
+        return search
+    if np.isinf(search.losses).all():
+        raise ValueError(
+            "Every setting diverged on some fold. Add gentler ones to `grid`, such as lower "
+            "learning rates, or look for NaN in the data."
+        )
+    return search._replace(best=combinations[int(best)])
+
+
+def _combinations(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """List a grid's settings, with the last name changing fastest."""
+    if not isinstance(grid, Mapping):
+        raise TypeError(f"`grid` must be like `{{'rate': [0.01, 0.1]}}`, but is {grid!r}.")
+    columns = []
+    for name, values in grid.items():
+        column = values if is_traced(values) else np.asarray(values).tolist()
+        numeric = np.ndim(column) == 1 and all(
+            isinstance(value, numbers.Real | jax.Array) for value in column
+        )
+        if not numeric or len(column) == 0:
+            raise ValueError(
+                f"`grid[{name!r}]` must be a list of one or more numbers, but is {values!r}. "
+                "To compare other things, call `cross_validate` for each with the same `key`."
+            )
+        columns.append(column)
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*columns)]
+
+
+def _class_labels(stratify: ArrayLike | None, size: int) -> jax.Array | None:
+    """Return labels that JAX can sort, from labels of any type."""
+    if stratify is None:
+        return None
+    if np.shape(stratify) != (size,):
+        raise ValueError(
+            f"`stratify` must be one class label for each example, shape ({size},), but has shape "
+            f"{np.shape(stratify)}. Pass `y`, or `y.argmax(-1)` if it is one-hot."
+        )
+    if is_traced(stratify):
+        return jnp.asarray(stratify)
+    return jnp.asarray(np.unique(np.asarray(stratify), return_inverse=True)[1])
