@@ -8,6 +8,7 @@ exclude imports. Run it as `python -m benchmarks.cross_validation`.
 import os
 import time
 import warnings
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,9 +25,19 @@ FOLDS, EPOCHS, BATCH_SIZE = 5, 50, 32
 Arrays = tuple[np.ndarray, np.ndarray]
 
 
+def glorot_network(rng: np.random.Generator) -> Any:
+    """Draw the starting weights with NumPy, as scikit-learn does."""
+
+    def draw(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        limit = np.sqrt(6 / sum(leaf.shape)) if leaf.ndim == 2 else 0
+        return rng.uniform(-limit, limit, leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(draw, jax.eval_shape(lambda: digits.init(jax.random.key(0))))
+
+
 def with_gradxform(train: Arrays, test: Arrays) -> tuple[float, float]:
     """Return the best setting's held-out accuracy, and the refitted model's test accuracy."""
-    start = jax.jit(digits.init)(jax.random.key(0))
+    start = glorot_network(np.random.default_rng(0))
 
     def learn(key: jax.Array, data: digits.Data, rate: jax.Array) -> digits.Params:
         return study.fit(

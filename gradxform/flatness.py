@@ -99,9 +99,11 @@ def _largest_eigenvalue(
 
 def _unit(tree: Any) -> Any:
     """Scale a tree to norm 1, leaving zeros as they are."""
-    norm = optax.tree.norm(tree)
-    divisor = jnp.where(norm > 0, norm, 1)
-    return jax.tree.map(lambda x: x / divisor.astype(x.dtype), tree)
+    # Bringing the largest entry to 1 first keeps the squares in the norm within range.
+    for order in ("inf", 2):
+        norm = optax.tree.norm(tree, order)
+        tree = optax.tree.scale(1 / jnp.where(norm > 0, norm, 1), tree)
+    return tree
 
 
 def _is_float(leaf: Any) -> bool:

@@ -18,6 +18,10 @@ class Examples(NamedTuple):
     data: Any
     weights: jax.Array | None
 
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
 
 def weigh(name: str, data: Any, weights_name: str, weights: Any) -> Examples:
     """Check data and its weights. Examples known to have no weight are removed."""
@@ -46,9 +50,9 @@ def fold_batches(
     carry: Carry,
     examples: Examples,
     batch_size: int,
-    shuffle_key: jax.Array | None = None,
+    order: jax.Array,
 ) -> Carry:
-    """Run `carry = step(carry, batch, shares, index)` on each batch in turn.
+    """Run `carry = step(carry, batch, shares, index)` on each batch, taking the rows in `order`.
 
     `shares @ losses` is the batch's estimate of the weighted mean loss. Every example has its
     share once, and that share does not depend on what else is in its batch.
@@ -57,9 +61,8 @@ def fold_batches(
     Batch statistics thus always come from a full batch of real examples, and there is one shape to
     compile. An example of weight zero is in no batch at all.
     """
-    size = len(jax.tree.leaves(examples.data)[0])
+    size = examples.size
     batch_size = min(batch_size, size)
-    order = jnp.arange(size) if shuffle_key is None else jax.random.permutation(shuffle_key, size)
     count: Any = size
     weights = examples.weights
     if weights is not None:

@@ -37,7 +37,7 @@ def bias_variance(
     repeats: int,
     key: ArrayLike,
     truth: ArrayLike | None = None,
-    chunk_size: int = 32,
+    chunk_size: int = 8,
 ) -> BiasVariance:
     """Split a learner's squared error on `test = (x, y)` into bias, variance and noise.
 

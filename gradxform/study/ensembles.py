@@ -96,7 +96,7 @@ def bagging(
     members: int,
     key: ArrayLike,
     combine: Combine = "mean",
-    chunk_size: int = 32,
+    chunk_size: int = 8,
 ) -> Bagging:
     """Train each member on its own bootstrap sample of `data = (x, y)` (Breiman, 1996).
 

@@ -8,17 +8,23 @@ import jax.numpy as jnp
 import optax
 
 from gradxform.study.batches import Examples, fold_batches
+from gradxform.study.resampling import shuffle
 from gradxform.study.trees import all_finite, widen
 
 
 class Run(NamedTuple):
-    """What one epoch hands to the next. `stopping` is `None` without validation data."""
+    """What one epoch hands to the next.
+
+    `stopping` is `None` without validation data. `calls` counts every epoch, and `epochs` those
+    that began while the run was `active`.
+    """
 
     params: Any
     state: Any
     optimizer_state: Any
     stopping: Any
     key: jax.Array
+    calls: jax.Array
     epochs: jax.Array
     active: jax.Array
 
@@ -40,30 +46,37 @@ class Loop(NamedTuple):
         params, state = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), (params, state))
         stopping = self.stopper.init((params, state)) if len(sets) > 1 else None
         optimizer_state = self.optimizer.init(params)
-        run = Run(params, state, optimizer_state, stopping, key, jnp.int32(0), jnp.array(True))
+        zero = jnp.int32(0)
+        run = Run(params, state, optimizer_state, stopping, key, zero, zero, jnp.array(True))
         return run, self.evaluate(run, sets[0])
 
     def epoch(self, run: Run, sets: list[Examples]) -> tuple[Run, jax.Array]:
-        """Train for an epoch and return each set's loss; if the run is over, return NaN."""
+        """Train for an epoch and return each set's loss; once the run is over, return NaN."""
 
         def advance(run: Run) -> tuple[Run, jax.Array]:
             run = self.train(run, sets[0])
             losses = jnp.stack([self.evaluate(run, examples) for examples in sets])
-            active, stopping = all_finite(run.params), run.stopping
+            active, stopping = run.active & all_finite(run.params), run.stopping
             if stopping is not None:
                 # Some losses stay finite on broken parameters, which must never be kept.
                 loss = jnp.where(active, losses[1], jnp.nan)
                 stopping = self.stopper.update(stopping, loss, (run.params, run.state))
                 active &= ~stopping.should_stop
-            return run._replace(stopping=stopping, epochs=run.epochs + 1, active=active), losses
+            return run._replace(stopping=stopping, active=active), losses
 
-        def rest(run: Run) -> tuple[Run, jax.Array]:
-            return run, jnp.full(len(sets), jnp.nan, float)
-
-        return jax.lax.cond(run.active, advance, rest, run)
+        if run.stopping is None:
+            # Only broken parameters end such a run, and training them on is harmless. Without a
+            # branch, a caller who reads only the parameters compiles no checks and no evaluation.
+            after, losses = advance(run)
+        else:
+            after, losses = jax.lax.cond(run.active, advance, lambda run: (run, jnp.zeros(2)), run)
+        after = after._replace(
+            calls=run.calls + 1, epochs=run.epochs + run.active.astype(jnp.int32)
+        )
+        return after, jnp.where(run.active, losses, jnp.nan)
 
     def train(self, run: Run, examples: Examples) -> Run:
-        shuffle_key, loss_key = jax.random.split(jax.random.fold_in(run.key, run.epochs + 1))
+        loss_key = jax.random.fold_in(run.key, run.calls + 1)
 
         def step(carry: Any, batch: Any, shares: jax.Array, index: jax.Array) -> Any:
             params, state, optimizer_state = carry
@@ -81,9 +94,8 @@ class Loop(NamedTuple):
             return optax.apply_updates(params, updates), new_state, optimizer_state
 
         carry = run.params, run.state, run.optimizer_state
-        params, state, optimizer_state = fold_batches(
-            step, carry, examples, self.batch_size, shuffle_key
-        )
+        order = shuffle(run.key, examples.size, run.calls)
+        params, state, optimizer_state = fold_batches(step, carry, examples, self.batch_size, order)
         return run._replace(params=params, state=state, optimizer_state=optimizer_state)
 
     def evaluate(self, run: Run, examples: Examples) -> jax.Array:
@@ -95,7 +107,8 @@ class Loop(NamedTuple):
             loss, _ = self.weighted_loss(run.params, run.state, batch, shares, key, training=False)
             return sums + jnp.array([loss, shares.sum()], float)
 
-        total, weight = fold_batches(step, jnp.zeros(2), examples, self.batch_size)
+        order = jnp.arange(examples.size)
+        total, weight = fold_batches(step, jnp.zeros(2), examples, self.batch_size, order)
         return total / weight
 
     def weighted_loss(

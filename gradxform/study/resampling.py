@@ -25,6 +25,23 @@ def bootstrap(key: ArrayLike, data: Any) -> Any:
     return take(data, jax.random.randint(as_key(key), (size,), 0, size))
 
 
+def shuffle(key: jax.Array, size: int, draw: ArrayLike) -> jax.Array:
+    """Return a random order of `range(size)`, a new one for each integer `draw`.
+
+    This sorts by a keyed hash of the position, made of rounds of MurmurHash3's finalizer. Each
+    round is one-to-one, so there are no ties. It compiles to one kernel and a sort, where
+    `jax.random.permutation` is a large part of a small model's compilation time on a CPU.
+    """
+    ranks = jnp.arange(size, dtype=jnp.uint32)
+    words = jax.random.key_data(key)
+    for word in (*words, jnp.asarray(draw).astype(jnp.uint32), *words):
+        ranks ^= word
+        ranks = (ranks ^ (ranks >> 16)) * np.uint32(0x85EBCA6B)
+        ranks = (ranks ^ (ranks >> 13)) * np.uint32(0xC2B2AE35)
+        ranks ^= ranks >> 16
+    return jnp.argsort(ranks, stable=False)
+
+
 @functools.partial(jax.jit, static_argnames=("size", "folds"))
 def split_folds(
     key: jax.Array, size: int, folds: int, labels: jax.Array | None
@@ -34,7 +51,7 @@ def split_folds(
     Shuffled examples are dealt to the folds like cards, class after class if there are `labels`.
     Folds thus differ by at most one example, in all and in every class. The longer come first.
     """
-    order = jax.random.permutation(key, size)
+    order = shuffle(key, size, draw=-1)  # no epoch has this draw, so `fit` can share the key
     if labels is not None:
         order = order[jnp.argsort(labels[order], stable=True)]
     held_out = np.arange(size) % folds == np.arange(folds)[:, None]

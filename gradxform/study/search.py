@@ -43,7 +43,7 @@ def cross_validate(
     key: ArrayLike,
     folds: int = 5,
     stratify: ArrayLike | None = None,
-    chunk_size: int = 32,
+    chunk_size: int = 8,
 ) -> Search:
     """Find the setting with the lowest held-out loss, then train it on all the data.
 
@@ -82,8 +82,8 @@ def cross_validate(
         raise ValueError(f"`folds` is {folds}, but `data` has only {size} examples. Use fewer.")
     combinations = _combinations(grid)
     settings = {name: jnp.asarray([each[name] for each in combinations]) for name in grid}
-    fold_key, learn_key = jax.random.split(as_key(key))
-    groups = split_folds(fold_key, size, folds, _class_labels(stratify, size))
+    key = as_key(key)
+    groups = split_folds(key, size, folds, _class_labels(stratify, size))
 
     @jax.jit
     def score(key: jax.Array, data: Any, settings: Any, group: tuple[jax.Array, ...]) -> jax.Array:
@@ -109,8 +109,8 @@ def cross_validate(
 
     # Folds of each length train apart, so no learner ever meets padding. Nothing here waits for
     # a result: each program compiles while the one before it runs.
-    scores = [score(learn_key, data, settings, group) for group in groups]
-    search, best = refit(learn_key, data, settings, scores)
+    scores = [score(key, data, settings, group) for group in groups]
+    search, best = refit(key, data, settings, scores)
     if is_traced(best):
         return search
     if np.isinf(search.losses).all():

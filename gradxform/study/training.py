@@ -135,7 +135,7 @@ def fit(
     epoch = jax.jit(lambda run, sets: loop.epoch(run, sets))
 
     # The loss or the optimizer may close over a tracer, which only the jaxpr's constants show.
-    if is_traced(run) or is_traced(jax.make_jaxpr(epoch)(run, sets).consts):
+    if is_traced((run, sets)) or is_traced(jax.make_jaxpr(epoch)(run, sets).consts):
         run, losses = jax.lax.scan(lambda run, _: epoch(run, sets), run, length=epochs)
         return _summarize(run, losses, first_loss)
 

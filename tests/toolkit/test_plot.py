@@ -1,0 +1,52 @@
+import numpy as np
+import optax
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.quiver import Quiver
+
+from gradxform import plot, study
+
+LABELS = ["_hidden", r"$5 or \nonsense $6"]
+
+
+def bowl(point):
+    return point[0] ** 2 / 20 + point[1] ** 2
+
+
+def drawn_legend(ax):
+    ax.figure.draw_without_rendering()
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_paths_and_arrows_follow_the_closed_form():
+    ax = Figure().subplots()
+    optimizers = dict(zip(LABELS, [optax.sgd(0.95), optax.sgd(50.0)], strict=True))
+    assert plot.optimizer_paths(bowl, optimizers, (-7, 2), ax=ax) is ax
+    expected = [-7, 2] * np.array([0.905, -0.9]) ** np.arange(31)[:, None]
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), expected, rtol=1e-4)
+    assert -10 < ax.get_xlim()[0] < -7, "the diverged path must not set the limits"
+    (arrows,) = (each for each in ax.collections if isinstance(each, Quiver))
+    downhill = np.arctan2(-2 * arrows.Y, -arrows.X / 10)
+    np.testing.assert_allclose(np.arctan2(arrows.V, arrows.U), downhill, atol=1e-5)
+    assert drawn_legend(ax) == LABELS
+
+
+def test_learning_curves_of_two_runs_share_axes():
+    train, validation = np.array([3, 2, 1, np.nan]), np.array([4, 3, 5, np.nan])
+    ax = Figure().subplots()
+    stopped = study.Fit(None, None, study.History(train, validation), 2, 3, False)
+    diverged = study.Fit(None, None, study.History(train), 4, 4, True)
+    for label, run in zip(LABELS, (stopped, diverged), strict=True):
+        plot.learning_curves(run, label=label, ax=ax)
+    assert ax.lines[1].get_xydata().tolist() == [[1, 4], [2, 3], [3, 5]]
+    assert ax.lines[2].get_xydata().tolist() == [[2, 3]]
+    assert {"_hidden: stopped (3)", f"{LABELS[1]}: diverged (4)"} < set(drawn_legend(ax))
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="xlim"):
+        plot.landscape(bowl, (1, 1), (0, 1))
+    with pytest.raises(ValueError, match="one point"):
+        plot.optimizer_paths(bowl, {"sgd": optax.sgd(1)}, (1, 2, 3))
+    with pytest.raises(TypeError, match=r"study\.fit"):
+        plot.learning_curves([1.0, 0.5])
