@@ -1,1 +1,86 @@
-"""JAX optimizers and regularizers."""
+"""JAX optimizers and regularizers that go wherever an optax transformation does."""
+
+from gradxform.engine.boundary import apply_updates
+from gradxform.engine.norms import global_norm
+from gradxform.engine.numerics import abs_sq, safe_sqrt
+from gradxform.engine.rule import Rule, Slot, Step
+from gradxform.flatness import sam, sharpness
+from gradxform.optimizers import (
+    adadelta,
+    adagrad,
+    adam,
+    adamw,
+    lion,
+    momentum,
+    muon,
+    nesterov,
+    rmsprop,
+    sgd,
+)
+from gradxform.perturbation import perturb
+from gradxform.reporting import metrics
+from gradxform.stopping import early_stopping
+from gradxform.transforms import (
+    chain,
+    clip_by_global_norm,
+    gradient_noise,
+    l1_penalty,
+    muon_matrices,
+    scale_by_adadelta,
+    scale_by_adagrad,
+    scale_by_adam,
+    scale_by_learning_rate,
+    scale_by_lion,
+    scale_by_momentum,
+    scale_by_muon,
+    scale_by_rms,
+    weight_decay,
+)
+from gradxform.wrappers.accumulation import accumulate
+from gradxform.wrappers.compression import compress
+from gradxform.wrappers.guard import skip_nonfinite
+from gradxform.wrappers.selection import freeze, groups
+
+__all__ = [
+    "Rule",
+    "Slot",
+    "Step",
+    "abs_sq",
+    "accumulate",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamw",
+    "apply_updates",
+    "chain",
+    "clip_by_global_norm",
+    "compress",
+    "early_stopping",
+    "freeze",
+    "global_norm",
+    "gradient_noise",
+    "groups",
+    "l1_penalty",
+    "lion",
+    "metrics",
+    "momentum",
+    "muon",
+    "muon_matrices",
+    "nesterov",
+    "perturb",
+    "rmsprop",
+    "safe_sqrt",
+    "sam",
+    "scale_by_adadelta",
+    "scale_by_adagrad",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_lion",
+    "scale_by_momentum",
+    "scale_by_muon",
+    "scale_by_rms",
+    "sgd",
+    "sharpness",
+    "skip_nonfinite",
+    "weight_decay",
+]

@@ -1,11 +1,48 @@
 """Checks of what users pass to a factory: numbers, counts and keys."""
 
 import numbers
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+Scalar = float | jax.Array
+Schedule = Callable[[jax.Array], Scalar]
+
+# A rule's field with one of these types is checked against the interval when the rule is made.
+Decay = Annotated[Scalar, "[0, 1)"]
+Fraction = Annotated[Scalar, "(0, 1)"]
+Limit = Annotated[Scalar, "(0, inf]"]
+Positive = Annotated[Scalar, "(0, inf)"]
+NonNegative = Annotated[Scalar, "[0, inf)"]
+Rate = Annotated[Scalar | Schedule, "[0, inf)"]
+
+
+def is_array(value: Any) -> bool:
+    """Tell a JAX or NumPy array, traced or not, from any other object."""
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def check_annotated(name: str, value: Any, annotation: Any) -> None:
+    """Check a setting against its type: `bool`, or one of the annotated types above."""
+    if annotation is bool and not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
+    has_interval = annotation in (Decay, Fraction, Limit, Positive, NonNegative, Rate)
+    if has_interval and not (annotation == Rate and callable(value)):
+        check_number(name, value, annotation.__metadata__[0])
+    elif is_array(value) and jnp.issubdtype(value.dtype, jnp.floating):
+        check_precision(name, value)
+
+
+def scheduled(name: str, rate: Scalar | Schedule, count: jax.Array) -> Scalar:
+    """The value of a number or a schedule after `count` updates."""
+    if not callable(rate):
+        return rate
+    value = rate(count)
+    check_number(f"{name}(step)", value, "[0, inf)")
+    return value
 
 
 def check_number(name: str, value: Any, interval: str) -> None:
@@ -13,14 +50,13 @@ def check_number(name: str, value: Any, interval: str) -> None:
 
     A traced value has no value to look at, so only its shape and dtype are checked.
     """
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | np.ndarray | jax.Array):
-        if not isinstance(value, np.generic) or not jnp.issubdtype(value.dtype, jnp.floating):
-            raise TypeError(f"`{name}` must be a number in {interval}, but is {value!r}.")
-    if isinstance(value, np.generic | np.ndarray | jax.Array):
+    if is_array(value):
         check_scalar_type(name, value)
+    elif isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number in {interval}, but is {value!r}.")
     if isinstance(value, jax.core.Tracer):
         return
-    number = float(value)
+    number = jax.dtypes.canonicalize_dtype(float).type(value)  # in float32, 1 - 1e-9 is 1
     low, high = (float(bound) for bound in interval[1:-1].split(","))
     above = number >= low if interval[0] == "[" else number > low
     below = number <= high if interval[-1] == "]" else number < high
@@ -35,8 +71,13 @@ def check_scalar_type(name: str, value: Any) -> None:
             f"`{name}` must be a scalar, but has shape {value.shape}. "
             "To try several values at once, use `jax.vmap`."
         )
-    if jnp.issubdtype(value.dtype, jnp.complexfloating):
-        raise TypeError(f"`{name}` must be real, but is {value.dtype}.")
+    if not (jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)):
+        raise TypeError(f"`{name}` must be a real number, but is {value.dtype}.")
+    check_precision(name, value)
+
+
+def check_precision(name: str, value: Any) -> None:
+    """Refuse a half-precision hyperparameter."""
     if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
         raise TypeError(
             f"`{name}` is {value.dtype}, which is too coarse for a hyperparameter (0.999 becomes "

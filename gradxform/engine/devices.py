@@ -1,0 +1,51 @@
+"""What the engine must do differently for arrays that span devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradxform.engine.layout import Leaves
+
+
+def varying_axes(x: jax.Array) -> tuple[str, ...]:
+    """The `shard_map` axes along which `x` differs between devices."""
+    return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
+
+
+def across_shards(collective: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """Finish a local reduction with `lax.psum` or `lax.pmax`, if `x` differs between devices."""
+    axes = varying_axes(x)
+    return collective(x, axes) if axes else x
+
+
+def require_whole(x: jax.Array, what: str) -> None:
+    """Refuse one device's piece of an array where only the whole array gives the right result."""
+    if axes := varying_axes(x):
+        raise ValueError(
+            f"{what} needs whole arrays, but under `shard_map` this leaf varies along {axes}. "
+            "Average the gradients with `lax.pmean` first, or update outside `shard_map`."
+        )
+
+
+def full_like(x: jax.Array, value: jax.Array) -> jax.Array:
+    """`value` in the shape of `x` and on its devices, which `jnp.full_like` forgets under `jit`."""
+    return jnp.where(False, jnp.real(x).astype(value.dtype), value)
+
+
+def scalar_beside(x: jax.Array, value: jax.Array) -> jax.Array:
+    """A scalar on the mesh of `x`. One that starts off the mesh makes the step trace twice."""
+    return full_like(across_shards(lax.psum, jnp.sum(x)), value)
+
+
+def new_counter(params: Leaves, dtype: Any = jnp.int32) -> jax.Array:
+    """A zero that lives where the parameters do."""
+    return _zero_beside(next(iter(params.values()), 0.0), dtype)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
+    return scalar_beside(x, jnp.zeros((), dtype))

@@ -1,0 +1,53 @@
+"""Running an optax transformation as a stage."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradxform.engine.checks import check_state_type
+from gradxform.engine.control import run_if
+from gradxform.engine.devices import new_counter
+from gradxform.engine.layout import Layout, Leaves
+from gradxform.engine.numerics import widen
+from gradxform.engine.stage import Context, Stage, only
+
+
+class OptaxState(NamedTuple):
+    """The state of an optax transformation, and how often it has run."""
+
+    steps: jax.Array
+    inner: Any
+
+
+class Foreign(Stage):
+    """An optax transformation. It sees the user's tree in at least float32, with `None` holes."""
+
+    tx: Any
+
+    def init(self, params: Leaves, layout: Layout) -> OptaxState:
+        return OptaxState(new_counter(params), self.tx.init(_tree(params, layout)))
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, OptaxState]:
+        check_state_type(state, OptaxState._fields)
+        params = None if context.params is None else _tree(context.params, context.layout)
+        missing = {
+            p: jnp.zeros_like(x) for p, x in (context.params or {}).items() if p not in grads
+        }
+
+        def step(carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            update = optax.with_extra_args_support(self.tx).update
+            return update(*carry, params, **context.extras)
+
+        carry = _tree(grads | missing, context.layout), state.inner
+        if context.active is None or not jax.tree.leaves(state.inner):
+            updates, inner = step(carry)
+        else:
+            updates, inner = run_if(context.active, step, carry)
+        steps = context.commit(optax.safe_increment(state.steps), state.steps)
+        return only(Layout.of(updates).leaves, grads), OptaxState(steps, inner)
+
+
+def _tree(leaves: Leaves, layout: Layout) -> Any:
+    return layout.build({path: widen(leaf) for path, leaf in leaves.items()})

@@ -1,0 +1,107 @@
+"""Running rules on one leaf. Both entry points are jitted, so each shape is traced only once."""
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.engine import random
+from gradxform.engine.checks import check_rule_output
+from gradxform.engine.devices import full_like, scalar_beside
+from gradxform.engine.numerics import is_float, keep_squarable, working_dtype
+from gradxform.engine.rule import Rule, Step
+from gradxform.engine.storage import Full, Stored, format_for
+
+StoredSlots = dict[str, Stored]
+
+
+@jax.jit
+def init_leaf(rule: Rule, param: jax.Array) -> StoredSlots:
+    """The slots of one rule for one parameter, on the parameter's devices."""
+    storage, stored = format_for(param, rule.storage_bits), {}
+    for name, slot in rule.slots.items():
+        initial = jnp.asarray(slot.initial, jnp.finfo(working_dtype(param)).dtype)
+        to_nearest = jnp.uint32(2**31)
+        data, scale = storage.pack(initial, storage.dtype(param, slot.nonnegative), to_nearest)
+        scale = None if scale is None else scalar_beside(param, scale)
+        stored[name] = Stored(full_like(param, data), scale)
+    return stored
+
+
+@jax.jit
+def update_leaf(
+    program: list[tuple[Rule, Step, StoredSlots]],
+    grad: jax.Array,
+    param: jax.Array | None,
+    leaf_seed: random.Seed,
+    rounding_seed: random.Seed | None,
+    active: jax.Array | None,
+) -> tuple[jax.Array, list[StoredSlots]]:
+    """Pass a gradient through some rules. Where `active` is false, their slots do not change."""
+    dtype = working_dtype(grad) if param is None else working_dtype(grad, param)
+    grad, param = grad.astype(dtype), None if param is None else param.astype(dtype)
+    rounding_seed = rounding_seed and random.combine(rounding_seed, leaf_seed)
+    new_slots = []
+    for rule, step, stored in program:
+        rule, step = _cast_floats((rule, step), jnp.finfo(dtype).dtype)
+        step = step._replace(seed=step.seed and random.combine(step.seed, leaf_seed))
+        slots = LiveSlots(rule, dict(stored), grad, rounding_seed, active)
+        if any(slot.nonnegative for slot in rule.slots.values()):
+            grad = keep_squarable(grad)
+        result = rule.update(grad, slots, param, step)
+        check_rule_output(rule, "return", result, grad)
+        grad = result.astype(dtype)
+        new_slots.append(slots.stored)
+    return grad, new_slots
+
+
+class LiveSlots(MutableMapping[str, jax.Array]):
+    """A rule's view of its slots. Assigning stores a value, and reading gives what is stored.
+
+    An update made from the stored value has no use for the old one, so the compiler overwrites
+    each slot in place. Given the value before rounding or gating, XLA:CPU copies every slot.
+    """
+
+    def __init__(
+        self, rule: Rule, stored: StoredSlots, grad: jax.Array, seed: Any, active: jax.Array | None
+    ) -> None:
+        self.rule, self.stored, self.grad, self.seed, self.active = rule, stored, grad, seed, active
+        self.storage = format_for(grad, rule.storage_bits)
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return self.storage.unpack(self._find(name))
+
+    def __setitem__(self, name: str, value: jax.Array) -> None:
+        old, dither = self._find(name), None
+        check_rule_output(self.rule, f"set slot '{name}' to", value, self.grad)
+        if not isinstance(self.storage, Full):
+            dither = random.random_bits(random.combine(self.seed, random.name_seed(name)), value)
+        new = self.storage.pack(value, old.data.dtype, dither)
+        if self.active is not None:
+            new = jax.tree.map(lambda a, b: jnp.where(self.active, a, b), new, old)
+        self.stored[name] = new
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("A rule cannot delete a slot.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def _find(self, name: str) -> Stored:
+        if name not in self.stored:
+            raise KeyError(
+                f"{type(self.rule).__name__} has no slot '{name}', only {list(self)}. "
+                f"Declare it in the class: slots = {{'{name}': gx.Slot()}}."
+            )
+        return self.stored[name]
+
+
+def _cast_floats(tree: Any, dtype: Any) -> Any:
+    def cast(x: Any) -> Any:
+        return x.astype(dtype) if is_float(x) and not jnp.iscomplexobj(x) else x
+
+    return jax.tree.map(cast, tree)

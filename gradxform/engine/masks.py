@@ -1,0 +1,134 @@
+"""Ways to select leaves: globs over their paths, and optax's two forms of mask."""
+
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradxform.engine.arguments import is_array
+from gradxform.engine.layout import Layout, PyTree, describe, enclosing
+
+
+class Mask:
+    """A choice of leaves."""
+
+    def select(self, layout: Layout) -> set[str]:
+        """The chosen leaves' paths."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern(Mask):
+    """The leaves that match any of some globs. `*` crosses `/`; `*/x` also matches a root `x`."""
+
+    globs: tuple[str, ...]
+
+    @classmethod
+    def of(cls, pattern: Any) -> "Pattern":
+        if not _is_pattern(pattern):
+            raise TypeError(
+                f"A pattern is a glob such as '*/bias', or a list of globs, but got {pattern!r}."
+            )
+        return cls((pattern,) if isinstance(pattern, str) else tuple(pattern))
+
+    def select(self, layout: Layout) -> set[str]:
+        chosen: set[str] = set()
+        for glob in self.globs:
+            matches = {path for path in layout.leaves if _matches(path, glob)}
+            if layout.leaves and not matches:
+                raise ValueError(
+                    f"The pattern '{glob}' matches no leaf. {near_paths(glob, layout.leaves)} "
+                    "A pattern must match a whole path: end it with '/*' to take a subtree."
+                )
+            chosen |= matches
+        return chosen
+
+    def matches(self, path: str) -> bool:
+        return any(_matches(path, glob) for glob in self.globs)
+
+    def __str__(self) -> str:
+        return ",".join(self.globs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags(Mask):
+    """A tree of booleans, each of which speaks for a leaf or a whole subtree."""
+
+    flags: tuple[tuple[str, bool], ...]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Flags":
+        leaves = Layout.of(tree).leaves
+        for path, flag in leaves.items():
+            if flag is not None and not _is_flag(flag):
+                raise TypeError(
+                    "`mask` must be a pattern, a tree of booleans known before tracing, or a "
+                    f"function that returns such a tree, but {describe(path)} is {flag!r}."
+                )
+        return cls(tuple((path, bool(flag)) for path, flag in leaves.items()))
+
+    def select(self, layout: Layout) -> set[str]:
+        flags, chosen = dict(self.flags), set()
+        for path, leaf in layout.leaves.items():
+            source = enclosing(path, flags)
+            if source is None and leaf is not None:
+                raise ValueError(
+                    f"`mask` says nothing of {describe(path)}. {near_paths(path, flags)} "
+                    "Give the mask the structure of the parameters."
+                )
+            if source is not None and flags[source]:
+                chosen.add(path)
+        if layout.leaves and not chosen:
+            raise ValueError(
+                f"`mask` selects no leaf. {near_paths('', layout.leaves)} "
+                "Set one to True, or remove the transform."
+            )
+        return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class FlagFunction(Mask):
+    """A function from the parameters to a tree of booleans."""
+
+    function: Callable[[PyTree], PyTree]
+
+    def select(self, layout: Layout) -> set[str]:
+        if not layout.leaves:
+            return set()
+        with jax.ensure_compile_time_eval():
+            return Flags.of(self.function(layout.build(layout.leaves))).select(layout)
+
+
+def as_mask(mask: Any) -> Mask | None:
+    """Read a user's `mask` argument."""
+    if mask is None or isinstance(mask, Mask):
+        return mask
+    if _is_pattern(mask):
+        return Pattern.of(mask)
+    leaves = jax.tree.leaves(mask)
+    is_tree = bool(leaves) and all(map(_is_flag, leaves))  # an Equinox module is callable too
+    return FlagFunction(mask) if callable(mask) and not is_tree else Flags.of(mask)
+
+
+def near_paths(text: str, paths: Collection[str]) -> str:
+    """A sentence that lists the paths most like `text`."""
+    return f"Nearest paths: {difflib.get_close_matches(text, paths, n=5, cutoff=0)}."
+
+
+def _matches(path: str, glob: str) -> bool:
+    return fnmatch.fnmatchcase(f"/{path}" if glob.startswith("*/") else path, glob)
+
+
+def _is_pattern(value: Any) -> bool:
+    globs = value if isinstance(value, list | tuple) else [value]
+    return bool(globs) and all(isinstance(glob, str) for glob in globs)
+
+
+def _is_flag(value: Any) -> bool:
+    if is_array(value) and not isinstance(value, jax.core.Tracer):
+        return value.shape == () and value.dtype == np.bool_
+    return isinstance(value, bool)

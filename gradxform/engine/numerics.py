@@ -1,0 +1,72 @@
+"""Dtypes, and the elementwise arithmetic that rules share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def abs_sq(x: jax.Array) -> jax.Array:
+    """The squared magnitude of each element; real for complex input.
+
+    >>> gx.abs_sq(jnp.array([3 + 4j]))
+    Array([25.], dtype=float32)
+    """
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+@jax.custom_jvp
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 rather than infinity at 0.
+
+    >>> float(jax.grad(gx.safe_sqrt)(0.0))
+    0.0
+    """
+    return jnp.sqrt(x)
+
+
+@safe_sqrt.defjvp
+def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    (x,), (dx,) = primals, tangents
+    slope = jnp.where(x > 0, 0.5 * lax.rsqrt(jnp.where(x > 0, x, 1)), 0)
+    return safe_sqrt(x), slope * dx
+
+
+def is_float(leaf: Any) -> bool:
+    """Tell a real or complex floating-point array from any other leaf."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_half(leaf: jax.Array) -> bool:
+    """Tell bfloat16 and float16 from wider floats."""
+    return leaf.dtype.itemsize < 4
+
+
+def working_dtype(*arrays: jax.Array) -> jnp.dtype:
+    """The dtype for arithmetic on these arrays: their widest, and at least float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(jnp.float32, *(array.dtype for array in arrays))
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """The same values in at least float32."""
+    return x.astype(jnp.float32) if is_half(x) else x
+
+
+def per_part(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Apply a real function to `x`, or to the real and imaginary parts of a complex `x`."""
+    return lax.complex(function(x.real), function(x.imag)) if jnp.iscomplexobj(x) else function(x)
+
+
+def saturate(x: jax.Array, dtype: Any) -> jax.Array:
+    """Hold `x` within the finite range of `dtype`. NaN stays NaN."""
+    largest = float(min(jnp.finfo(dtype).max, jnp.finfo(x.dtype).max, key=float))
+    return per_part(lambda part: jnp.clip(part, -largest, largest), x)
+
+
+def keep_squarable(x: jax.Array) -> jax.Array:
+    """Hold finite values where their squares are finite, and turn infinite ones into NaN."""
+    largest = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2)
+    return per_part(lambda part: jnp.clip(part, -largest, largest) + (part - part), x)

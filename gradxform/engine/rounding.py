@@ -1,0 +1,48 @@
+"""Stochastic rounding to half precision: right on average, however small the change."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradxform.engine.random import Seed, combine, random_bits
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def round_stochastically(dtype: Any, x: jax.Array, dither: jax.Array) -> jax.Array:
+    """Move float32 `x` to one of its two neighbours in `dtype`, and return it as float32.
+
+    The nearer neighbour is the likelier one, given uniform uint32 `dither`. The work is on integer
+    bits, since the compiler may drop a conversion to `dtype` and back. The derivative is that of
+    the expected value: 1.
+    """
+    info = jnp.finfo(dtype)
+    dropped = 23 - info.nmant
+
+    def drop_bits(y: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(y, jnp.uint32) + (dither >> (32 - dropped))
+        return lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32)
+
+    if dtype == jnp.float16:  # its subnormals have the spacing of its smallest normal numbers
+        tiny = float(info.smallest_normal)
+        shift = jnp.where(jnp.abs(x) < tiny, jnp.copysign(tiny, x), 0)
+        rounded = drop_bits(x + shift) - shift
+    else:
+        rounded = drop_bits(x)
+    return jnp.where(jnp.isnan(x), x, rounded)
+
+
+@round_stochastically.defjvp
+def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return round_stochastically(dtype, *primals), tangents[0]
+
+
+@jax.jit
+def representable_update(update: jax.Array, param: jax.Array, step: Seed, leaf: Seed) -> jax.Array:
+    """An update, equal to `update` on average, that half-precision `param` can absorb exactly."""
+    start, update = param.astype(jnp.float32), update.astype(jnp.float32)
+    dither = random_bits(combine(step, leaf), param)
+    end = round_stochastically(param.dtype, start + update, dither)
+    return jnp.where(jnp.isinf(start), update, end - start)

@@ -1,0 +1,59 @@
+"""Frozen records whose numbers pass through `jit` as data."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from gradxform.engine.arguments import is_array
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Settings:
+    """Each subclass is a frozen dataclass and a pytree, and compares by value.
+
+    Floats, arrays and other `Settings` are the pytree's children, so one compiled program serves
+    every learning rate. All else (flags, ints, functions) is part of its structure.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, eq=False)  # type: ignore[call-overload]
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        data = {name: value for name, value in vars(self).items() if _is_data(value)}
+        static = tuple(item for item in vars(self).items() if item[0] not in data)
+        return list(data.values()), (tuple(vars(self)), tuple(data), static)
+
+    @classmethod
+    def _unflatten(cls, structure: Any, children: Any) -> Self:
+        order, names, static = structure
+        values = dict(zip(names, children, strict=True)) | dict(static)
+        self = object.__new__(cls)
+        vars(self).update({name: values[name] for name in order})
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, and not checked again."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self) | changes)
+        return other
+
+    def __eq__(self, other: object) -> bool:
+        (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (self, other))
+        return structure == other_structure and all(map(_same, ours, theirs))
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is tuple:
+        return bool(value) and all(map(_is_data, value))
+    return isinstance(value, float | Settings) or is_array(value)
+
+
+def _same(a: Any, b: Any) -> bool:
+    traced = isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer)
+    return a is b or (not traced and np.array_equal(a, b))

@@ -1,0 +1,49 @@
+"""Noise on inputs or on weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.engine import random
+from gradxform.engine.arguments import Scalar, as_key, check_number
+from gradxform.engine.layout import Layout, PyTree
+from gradxform.engine.numerics import is_float, is_half, widen
+from gradxform.engine.rounding import round_stochastically
+
+
+def perturb(key: Any, tree: PyTree, std: Scalar) -> PyTree:
+    """Add independent Gaussian noise of deviation `std` to each floating-point leaf of `tree`.
+
+    Other leaves, such as integer labels, are left alone. Dtypes are kept.
+
+    >>> noisy = gx.perturb(0, {"x": jnp.zeros(10_000), "label": 3}, std=0.5)
+    >>> round(float(noisy["x"].std()), 1), noisy["label"]
+    (0.5, 3)
+    """
+    check_number("std", std, "[0, inf)")
+    layout = Layout.of(tree)
+    floats = {
+        path: leaf
+        for path, leaf in layout.leaves.items()
+        if is_float(leaf) or isinstance(leaf, float | complex)
+    }
+    if layout.leaves and not floats:
+        raise TypeError("`tree` has no floating-point leaf to perturb. Convert it to float32.")
+    return layout.build(layout.leaves | _perturb(as_key(key), floats, std))
+
+
+@jax.jit
+def _perturb(key: jax.Array, leaves: dict[str, Any], std: jax.Array) -> dict[str, jax.Array]:
+    seed = random.step_seed(0, jax.random.key_data(key))
+    return {path: _add_noise(x, std, seed, random.name_seed(path)) for path, x in leaves.items()}
+
+
+@jax.jit
+def _add_noise(x: jax.Array, std: jax.Array, key: random.Seed, leaf: random.Seed) -> jax.Array:
+    seed, wide = random.combine(key, leaf), widen(x)
+    noisy = wide + std.astype(wide.dtype) * random.normal(seed, wide)
+    if is_half(x):
+        dither = random.random_bits(random.combine(seed, random.name_seed("rounding")), x)
+        noisy = round_stochastically(x.dtype, noisy, dither)
+    return jnp.astype(noisy, x.dtype)

@@ -1,0 +1,1 @@
+"""The equations, one family to a file."""

@@ -1,0 +1,74 @@
+"""Rules that divide each coordinate by the size of its past gradients."""
+
+from typing import Any
+
+from jax import Array
+
+from gradxform.engine.arguments import Decay, Fraction, NonNegative, Positive, Scalar
+from gradxform.engine.numerics import abs_sq, safe_sqrt
+from gradxform.engine.rule import Rule, Slot, Slots, Step
+
+
+class ScaleByAdagrad(Rule):
+    """Divide by the root of the sum of all squared gradients."""
+
+    initial_accumulator_value: NonNegative
+    eps: Positive
+    eps_in_sqrt: bool
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"sum_of_squares": Slot(nonnegative=True, initial=self.initial_accumulator_value)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        slots["sum_of_squares"] += abs_sq(grad)
+        return grad / _root(slots["sum_of_squares"], self.eps, self.eps_in_sqrt)
+
+
+class ScaleByRms(Rule):
+    """Divide by the root of a running mean of squared gradients."""
+
+    decay: Decay
+    eps: Positive
+    eps_in_sqrt: bool
+    slots = {"nu": Slot(nonnegative=True)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        slots["nu"] = self.decay * slots["nu"] + (1 - self.decay) * abs_sq(grad)
+        return grad / _root(slots["nu"], self.eps, self.eps_in_sqrt)
+
+
+class ScaleByDeviation(Rule):
+    """Divide by the running standard deviation.
+
+    The variance follows Welford's recurrence, since `mean(g²) - mean(g)²` can round below zero.
+    """
+
+    decay: Fraction
+    eps: Positive
+    eps_in_sqrt: bool
+    slots = {"mu": Slot(), "variance": Slot(nonnegative=True)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        slots["mu"] = self.decay * slots["mu"] + (1 - self.decay) * grad
+        spread = (1 - self.decay) / self.decay * abs_sq(grad - slots["mu"])
+        slots["variance"] = self.decay * slots["variance"] + spread
+        return grad / _root(slots["variance"], self.eps, self.eps_in_sqrt)
+
+
+class ScaleByAdadelta(Rule):
+    """Multiply by the size of recent steps over the size of recent gradients."""
+
+    rho: Decay
+    eps: Positive
+    slots = {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        slots["e_g"] = self.rho * slots["e_g"] + (1 - self.rho) * abs_sq(grad)
+        delta = grad * safe_sqrt((slots["e_x"] + self.eps) / (slots["e_g"] + self.eps))
+        slots["e_x"] = self.rho * slots["e_x"] + (1 - self.rho) * abs_sq(delta)
+        return delta
+
+
+def _root(x: Array, eps: Scalar, eps_in_sqrt: bool) -> Array:
+    return safe_sqrt(x + eps) if eps_in_sqrt else safe_sqrt(x) + eps

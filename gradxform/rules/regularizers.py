@@ -1,0 +1,66 @@
+"""Rules that change the gradient to regularize or steady a run."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradxform.engine.arguments import Limit, NonNegative, Rate, Scalar, scheduled
+from gradxform.engine.norms import scaled_norm
+from gradxform.engine.numerics import safe_sqrt
+from gradxform.engine.rule import Gradients, Rule, Slots, Step
+
+
+class Penalty(Rule):
+    """A term in the loss, of strength `rate`, that depends only on the parameters."""
+
+    rate: Rate
+    role = "penalty"
+    needs_params = True
+
+    def prepare(self, count: Array, grads: Gradients) -> Scalar:
+        return scheduled("rate", self.rate, count)
+
+
+class WeightDecay(Penalty):
+    """Add the gradient of `rate / 2 * ‖param‖²`."""
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad + step.shared * param
+
+
+class L1Penalty(Penalty):
+    """Add the gradient of `rate * ‖param‖₁`."""
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad + step.shared * jnp.sign(param)
+
+
+class GradientNoise(Rule):
+    """Add Gaussian noise of variance `eta / t**gamma`."""
+
+    eta: NonNegative
+    gamma: NonNegative
+    key: Any
+
+    def prepare(self, count: Array, grads: Gradients) -> Array:
+        return safe_sqrt(self.eta / (count + 1.0) ** self.gamma)
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad + step.shared * step.normal(grad)
+
+
+class ClipByGlobalNorm(Rule):
+    """Multiply by `min(1, max_norm / ‖grads‖)`, as two factors since their product may underflow."""
+
+    max_norm: Limit
+
+    def prepare(self, count: Array, grads: Gradients) -> tuple[Array, Array]:
+        norm, scale = scaled_norm(grads())
+        within = norm <= self.max_norm * scale
+        ratio = self.max_norm / jnp.where(within, 1, norm)
+        return jnp.where(within, 1, scale), jnp.where(within, 1, ratio)
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        scale, ratio = step.shared
+        return grad * scale * ratio

@@ -1,0 +1,206 @@
+"""The pieces that optimizers are made of, the regularizing transforms, and `chain`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from gradxform.engine.arguments import Decay, Rate, Scalar, check_annotated
+from gradxform.engine.chain import join
+from gradxform.engine.layout import Layout, PyTree
+from gradxform.engine.rule import Rule
+from gradxform.engine.stage import Stage
+from gradxform.engine.transformation import as_stage, transformation
+from gradxform.rules.adam import ScaleByAdam
+from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
+from gradxform.rules.learning_rate import ScaleByLearningRate
+from gradxform.rules.momentum import ScaleByLion, ScaleByMomentum
+from gradxform.rules.muon import Matrices, Orthogonalize
+from gradxform.rules.regularizers import ClipByGlobalNorm, GradientNoise, L1Penalty, WeightDecay
+
+
+@transformation
+def chain(*txs: Any) -> Stage:
+    """Apply gradxform transforms, optax transforms and rules in order.
+
+    Neighbouring gradxform transforms become one sequence with one state.
+
+    >>> tx = gx.chain(gx.clip_by_global_norm(1.0), gx.sgd(0.5), optax.scale(0.5))
+    >>> float(tx.update(8.0, tx.init(0.0))[0])
+    -0.25
+    """
+    return join(map(as_stage, txs))
+
+
+@transformation
+def scale_by_learning_rate(learning_rate: Rate) -> Rule:
+    """Multiply by `-learning_rate`, a number or a function of the step counted from 0.
+
+    >>> tx = gx.scale_by_learning_rate(optax.linear_schedule(0.5, 0.0, 100))
+    >>> float(tx.update(2.0, tx.init(0.0))[0])
+    -1.0
+    """
+    return ScaleByLearningRate(learning_rate)
+
+
+@transformation
+def scale_by_momentum(momentum: Scalar = 0.9, nesterov: bool = False) -> Rule:
+    """The direction of `momentum` or `nesterov`, without the learning rate.
+
+    >>> tx = gx.scale_by_momentum(0.5, nesterov=True)
+    >>> float(tx.update(2.0, tx.init(0.0))[0])
+    3.0
+    """
+    return ScaleByMomentum(momentum, nesterov)
+
+
+@transformation
+def scale_by_adagrad(
+    initial_accumulator_value: Scalar = 0.0, eps: Scalar = 1e-8, eps_in_sqrt: bool = False
+) -> Rule:
+    """The direction of `adagrad`, without the learning rate.
+
+    >>> tx = gx.scale_by_adagrad(initial_accumulator_value=9.0)
+    >>> round(float(tx.update(4.0, tx.init(0.0))[0]), 5)
+    0.8
+    """
+    return ScaleByAdagrad(initial_accumulator_value, eps, eps_in_sqrt)
+
+
+@transformation
+def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> Rule:
+    """The direction of `adadelta`, without the learning rate.
+
+    >>> tx = gx.scale_by_adadelta()
+    >>> round(float(tx.update(1.0, tx.init(0.0))[0]), 5)
+    0.00316
+    """
+    return ScaleByAdadelta(rho, eps)
+
+
+@transformation
+def scale_by_rms(
+    decay: Scalar = 0.99, eps: Scalar = 1e-8, eps_in_sqrt: bool = False, centered: bool = False
+) -> Rule:
+    """The direction of `rmsprop`, without momentum or the learning rate.
+
+    >>> tx = gx.scale_by_rms(decay=0.75)
+    >>> float(tx.update(3.0, tx.init(0.0))[0])
+    2.0
+    """
+    return (ScaleByDeviation if centered else ScaleByRms)(decay, eps, eps_in_sqrt)
+
+
+@transformation
+def scale_by_adam(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    nesterov: bool = False,
+    eps_hat: bool = False,
+) -> Rule:
+    """The direction of `adam`, without the learning rate.
+
+    >>> tx = gx.scale_by_adam()
+    >>> round(float(tx.update(-30.0, tx.init(0.0))[0]), 4)
+    -1.0
+    """
+    return ScaleByAdam(b1, b2, eps, nesterov, eps_hat)
+
+
+@transformation
+def scale_by_lion(b1: Scalar = 0.9, b2: Scalar = 0.99) -> Rule:
+    """The direction of `lion`, without weight decay or the learning rate.
+
+    >>> tx = gx.scale_by_lion()
+    >>> float(tx.update(-30.0, tx.init(0.0))[0])
+    -1.0
+    """
+    return ScaleByLion(b1, b2)
+
+
+@transformation
+def scale_by_muon(
+    beta: Scalar = 0.95,
+    matrices: Any = None,
+    axes: Mapping[Any, Any] | None = None,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+) -> Stage:
+    """The direction of `muon`, without weight decay or the learning rate.
+
+    >>> state = gx.scale_by_muon().init({"bias": jnp.ones(4), "kernel": jnp.ones((4, 4))})
+    >>> state.trace["bias"], state.mu["kernel"]
+    (None, None)
+    """
+    check_annotated("beta", beta, Decay)
+    hidden = Matrices.of(matrices, axes)
+    rules = (
+        ScaleByMomentum(beta, nesterov=True, mask=hidden),
+        Orthogonalize(mask=hidden),
+        ScaleByAdam(b1, b2, eps, nesterov=False, eps_hat=False, mask=hidden.others()),
+    )
+    return join(map(as_stage, rules))
+
+
+def muon_matrices(
+    params: PyTree, matrices: Any = None, axes: Mapping[Any, Any] | None = None
+) -> list[str]:
+    """The paths of the leaves that `muon`, given the same arguments, orthogonalizes.
+
+    >>> w = jnp.ones((4, 4))
+    >>> gx.muon_matrices({"embed": w, "mlp": {"kernel": w, "bias": w[0]}, "head": w})
+    ['mlp/kernel']
+    """
+    return sorted(Matrices.of(matrices, axes).select(Layout.of(params)))
+
+
+@transformation
+def weight_decay(rate: Rate, mask: Any = None) -> Rule:
+    """Add `rate * param` on the leaves that `mask` selects, by default all.
+
+    Before an optimizer this is the L2 penalty. Just before `scale_by_learning_rate` it is AdamW's
+    decoupled decay. `mask` is a pattern, a tree of booleans or a function that returns one.
+
+    >>> tx = gx.weight_decay(0.5, mask="kernel")
+    >>> params, zeros = {"bias": 2.0, "kernel": 2.0}, {"bias": 0.0, "kernel": 0.0}
+    >>> jax.tree.map(float, tx.update(zeros, tx.init(params), params)[0])
+    {'bias': 0.0, 'kernel': 1.0}
+    """
+    return WeightDecay(rate, mask=mask)
+
+
+@transformation
+def l1_penalty(rate: Rate, mask: Any = None) -> Rule:
+    """Add `rate * sign(param)` on the leaves that `mask` selects, by default all.
+
+    >>> tx = gx.l1_penalty(0.5)
+    >>> float(tx.update(0.0, tx.init(-3.0), -3.0)[0])
+    -0.5
+    """
+    return L1Penalty(rate, mask=mask)
+
+
+@transformation
+def gradient_noise(eta: Scalar, gamma: Scalar = 0.55, *, key: int | jax.Array) -> Rule:
+    """Add Gaussian noise of variance `eta / t**gamma` at update `t` (Neelakantan et al., 2015).
+
+    The noise depends only on `key`, the step and the leaf's path, so it needs no state.
+
+    >>> tx, zeros = gx.gradient_noise(4.0, key=0), jnp.zeros(10_000)
+    >>> round(float(tx.update(zeros, tx.init(zeros))[0].std()), 1)
+    2.0
+    """
+    return GradientNoise(eta, gamma, key)
+
+
+@transformation
+def clip_by_global_norm(max_norm: Scalar) -> Rule:
+    """Shrink all gradients by one factor, so that their joint norm is at most `max_norm`.
+
+    >>> tx, grad = gx.clip_by_global_norm(5.0), jnp.array([3e19, 4e19])
+    >>> tx.update(grad, tx.init(grad))[0].round(4)
+    Array([3., 4.], dtype=float32)
+    """
+    return ClipByGlobalNorm(max_norm)

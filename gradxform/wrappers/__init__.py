@@ -1,0 +1,1 @@
+"""Transforms that wrap other transforms, gradxform's or optax's."""

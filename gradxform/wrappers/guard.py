@@ -1,0 +1,51 @@
+"""Skipping steps whose gradients are not finite."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradxform.engine.checks import check_state_type
+from gradxform.engine.devices import new_counter
+from gradxform.engine.layout import Layout, Leaves
+from gradxform.engine.norms import scaled_norm
+from gradxform.engine.stage import Context, Stage, zero_unless
+from gradxform.engine.transformation import as_stage, transformation
+
+
+@transformation
+def skip_nonfinite(tx: Any) -> Stage:
+    """Skip each step in which a gradient is NaN or infinite, and count it.
+
+    A skipped step changes neither the parameters nor the state of `tx`. A gradient that is huge
+    but finite is not skipped.
+
+    >>> tx = gx.skip_nonfinite(gx.adam())
+    >>> update, state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(jnp.ones(2)))
+    >>> update, int(gx.metrics(state)["skipped_steps"])
+    (Array([0., 0.], dtype=float32), 1)
+    """
+    return Guard(as_stage(tx))
+
+
+class GuardState(NamedTuple):
+    skipped_steps: jax.Array
+    inner: Any
+
+
+class Guard(Stage):
+    inner: Stage
+
+    def init(self, params: Leaves, layout: Layout) -> GuardState:
+        return GuardState(new_counter(params), self.inner.init(params, layout))
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, GuardState]:
+        check_state_type(state, GuardState._fields)
+        # The compiler shares this pass over the gradients with a clip that follows.
+        finite = jnp.isfinite(scaled_norm(list(grads.values())).value)
+        gated = context.replace(active=context.active_and(finite))
+        updates, inner = self.inner.update(grads, state.inner, gated)
+        skipped = jnp.where(finite, state.skipped_steps, optax.safe_increment(state.skipped_steps))
+        skipped = context.commit(skipped, state.skipped_steps)
+        return zero_unless(finite, updates), GuardState(skipped, inner)

@@ -1,0 +1,98 @@
+"""Different treatment for different leaves: `groups` and `freeze`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradxform.engine.checks import FRESH_STATE
+from gradxform.engine.layout import Layout, Leaves, describe
+from gradxform.engine.masks import Pattern, near_paths
+from gradxform.engine.stage import Context, Stage, only
+from gradxform.engine.transformation import as_stage, transformation
+
+
+@transformation
+def groups(by_pattern: Mapping[Any, Any]) -> Stage:
+    """Give each leaf the transform of the first pattern that matches its path.
+
+    A leaf with no group is an error, as is a pattern that takes no leaf. End with `"*"` for
+    "all the rest". The state is a dict from each pattern to its transform's state.
+
+    >>> tx = gx.groups({"*/bias": gx.sgd(1.0), "*": gx.sgd(0.5)})
+    >>> ones = {"bias": 1.0, "kernel": 1.0}
+    >>> tx.update(ones, tx.init(ones))[0]
+    {'bias': Array(-1., dtype=float32), 'kernel': Array(-0.5, dtype=float32)}
+    """
+    if not isinstance(by_pattern, Mapping) or not by_pattern:
+        raise TypeError(f"`groups` takes a dict from patterns to transforms, not {by_pattern!r}.")
+    return Groups(tuple(map(Pattern.of, by_pattern)), tuple(map(as_stage, by_pattern.values())))
+
+
+@transformation
+def freeze(tx: Any, pattern: str | list[str]) -> Stage:
+    """Hide the leaves that match `pattern` from `tx`, and give them a zero update.
+
+    They get no decay, no slots and no share of a clipping norm, whether from `tx` or from the
+    gradxform chain and wrappers around it.
+
+    >>> tx = gx.freeze(gx.adam(), "encoder/*")
+    >>> tx.init({"encoder": {"w": 1.0}, "head": 1.0}).mu
+    {'encoder': {'w': None}, 'head': Array(0., dtype=float32)}
+    """
+    return Freeze(as_stage(tx), Pattern.of(pattern))
+
+
+class Groups(Stage):
+    patterns: tuple[Pattern, ...]
+    stages: tuple[Stage, ...]
+
+    def init(self, params: Leaves, layout: Layout) -> dict[str, Any]:
+        return {
+            name: stage.init(only(params, paths), layout)
+            for name, stage, paths in self._assign(params, layout)
+        }
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
+        names = {str(pattern) for pattern in self.patterns}
+        if not isinstance(state, Mapping) or set(state) != names:
+            raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
+        updates, new = {}, {}
+        for name, stage, paths in self._assign(grads, context.layout):
+            part, new[name] = stage.update(only(grads, paths), state[name], context.within(paths))
+            updates.update(part)
+        return updates, new
+
+    def frozen(self, layout: Layout) -> set[str]:
+        parts = (stage.frozen(layout) & paths for _, stage, paths in self._assign({}, layout))
+        return set().union(*parts)
+
+    def _assign(self, leaves: Leaves, layout: Layout) -> list[tuple[str, Stage, set[str]]]:
+        free, assigned = set(layout.leaves), []
+        for pattern, stage in zip(self.patterns, self.stages, strict=True):
+            paths = pattern.select(layout) & free
+            if layout.leaves and not paths:
+                raise ValueError(
+                    f"The group '{pattern}' takes no leaf, since earlier patterns took all that it "
+                    f"matches. {near_paths(str(pattern), layout.leaves)} Move it up, or remove it."
+                )
+            free -= paths
+            assigned.append((str(pattern), stage, paths))
+        if orphans := sorted(free & leaves.keys()):
+            raise ValueError(
+                f"No group takes {describe(orphans[0])}. {near_paths(orphans[0], orphans)} Add a "
+                f"pattern to {[str(p) for p in self.patterns]}, or a last group '*' for the rest."
+            )
+        return assigned
+
+
+class Freeze(Stage):
+    inner: Stage
+    pattern: Pattern
+
+    def init(self, params: Leaves, layout: Layout) -> Any:
+        return self.inner.init(params, layout)
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
+        return self.inner.update(grads, state, context)
+
+    def frozen(self, layout: Layout) -> set[str]:
+        return self.pattern.select(layout) | self.inner.frozen(layout)
