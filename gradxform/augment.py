@@ -22,10 +22,10 @@ def mixup(key: ArrayLike, x: Any, y: ArrayLike, alpha: ArrayLike) -> tuple[Any, 
     `x` is an array or a pytree of arrays, batch first, and `y` is one-hot or soft. Floats keep
     their dtype, and integers become float32 on the same scale.
 
-    >>> import jax.numpy as jnp
+    >>> import numpy as np
     >>> from gradxform import augment
-    >>> x, y = augment.mixup(0, 10 * jnp.eye(4), jnp.eye(4), alpha=0.4)
-    >>> bool(jnp.allclose(x, 10 * y))
+    >>> x, y = augment.mixup(0, 10 * np.eye(4), np.eye(4), alpha=0.4)
+    >>> np.allclose(x, 10 * y)
     True
     """
     partner, share = _draw_pairs(as_key(key), x, y, alpha)
@@ -42,11 +42,11 @@ def cutmix(
     `alpha=0` pastes nothing. `images` is (batch, height, width) or (batch, height, width,
     channels) and keeps its dtype; `y` is one-hot or soft.
 
-    >>> import jax.numpy as jnp
+    >>> import numpy as np
     >>> from gradxform import augment
-    >>> black_and_white = jnp.stack([jnp.zeros((8, 8)), jnp.ones((8, 8))])
-    >>> images, y = augment.cutmix(0, black_and_white, jnp.eye(2), alpha=1.0)
-    >>> bool(jnp.allclose(images.mean((1, 2)), y[:, 1]))
+    >>> black_and_white = np.stack([np.zeros((8, 8)), np.ones((8, 8))] * 2)
+    >>> images, y = augment.cutmix(0, black_and_white, np.eye(2)[[0, 1, 0, 1]], alpha=1.0)
+    >>> np.allclose(images.mean((1, 2)), y[:, 1])
     True
     """
     images = jnp.asarray(images)
@@ -82,8 +82,19 @@ def _draw_pairs(
             )
     partner_key, share_key = jax.random.split(key)
     alpha = jnp.asarray(alpha, jnp.float32)
-    share = jax.random.beta(share_key, alpha, alpha, (len(y),), jnp.float32)
+    share = _symmetric_beta(share_key, alpha, len(y))
     return jax.random.permutation(partner_key, len(y)), jnp.where(alpha > 0, share, 1)
+
+
+def _symmetric_beta(key: jax.Array, alpha: jax.Array, size: int) -> jax.Array:
+    """Draw from Beta(`alpha`, `alpha`) without the rejection loops of `jax.random.beta`.
+
+    The polar method gives `t`, a Student variate with `2 * alpha` degrees of freedom over the root
+    of that number. Then `(1 + t / √(1 + t²)) / 2` has this distribution.
+    """
+    radial, angular = jax.random.uniform(key, (2, size), jnp.float32)
+    t = jnp.sqrt(jnp.expm1(-jnp.log1p(-radial) / alpha)) * jnp.cos(jnp.pi * angular)
+    return (1 + jnp.sin(jnp.arctan(t))) / 2
 
 
 def _draw_spans(key: jax.Array, fraction: jax.Array, size: int) -> jax.Array:

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_count, check_number
+from gradxform.engine.norms import global_norm
+from gradxform.engine.numerics import is_float, widen
 
 
 def sam(
@@ -32,8 +33,10 @@ def sam(
 
     def value_and_sam_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, grads = value_and_grad(params, *args, **kwargs)
-        uphill = _unit(jax.tree.map(lambda g: _widen(g).conj(), grads))
-        worst = jax.tree.map(lambda p, u: _widen(p) + jnp.asarray(rho, u.dtype) * u, params, uphill)
+        uphill = _unit(jax.tree.map(lambda g: widen(g).conj(), grads))
+        worst = jax.tree.map(
+            lambda p, u: widen(jnp.asarray(p)) + jnp.asarray(rho, u.dtype) * u, params, uphill
+        )
         _, worst_grads = value_and_grad(worst, *args, **kwargs)
         return value, optax.tree.cast_like(worst_grads, grads)
 
@@ -57,14 +60,19 @@ def sharpness(
     """
     check_count("iterations", iterations)
     leaves, structure = jax.tree.flatten(params)
-    floats = {i: _widen(leaf) for i, leaf in enumerate(leaves) if _is_float(leaf)}
+    floats = {
+        i: widen(jnp.asarray(leaf))
+        for i, leaf in enumerate(leaves)
+        if is_float(leaf) or isinstance(leaf, float | complex)
+    }
     point, unravel = ravel_pytree(floats)
     if point.size == 0:
         raise ValueError("`params` holds no floats, so the loss has no Hessian. Pass float arrays.")
 
     def flat_loss(point: jax.Array) -> jax.Array:
         moved = unravel(point)
-        return loss_fn(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+        merged = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return loss_fn(jax.tree.unflatten(structure, merged))
 
     def hessian_times(vector: jax.Array) -> jax.Array:
         return jax.jvp(jax.grad(flat_loss), (point,), (vector,))[1].conj()
@@ -99,18 +107,6 @@ def _largest_eigenvalue(
 
 def _unit(tree: Any) -> Any:
     """Scale a tree to norm 1, leaving zeros as they are."""
-    # Bringing the largest entry to 1 first keeps the squares in the norm within range.
-    for order in ("inf", 2):
-        norm = optax.tree.norm(tree, order)
-        tree = optax.tree.scale(1 / jnp.where(norm > 0, norm, 1), tree)
-    return tree
-
-
-def _is_float(leaf: Any) -> bool:
-    numeric = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
-    return numeric and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
-
-
-def _widen(leaf: ArrayLike) -> jax.Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
+    norm = global_norm(tree)
+    divisor = jnp.where(norm > 0, norm, 1)
+    return jax.tree.map(lambda x: x / divisor.astype(x.dtype), tree)

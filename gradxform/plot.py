@@ -55,8 +55,8 @@ def landscape(fn: Function, xlim: Limits, ylim: Limits, *, ax: Axes | None = Non
         *(field[sparse] for field in (x, y, u / length, v / length)),
         angles="xy",
         pivot="mid",
-        scale=45,
-        width=0.002,
+        scale=32,
+        width=0.003,
         color="0.7",
     )
     ax.set(xlim=xlim, ylim=ylim, xlabel="x", ylabel="y")

@@ -163,7 +163,7 @@ def _run_on_host(
 ) -> tuple[Run, np.ndarray]:
     """Call one compiled epoch from Python, where it can be watched and interrupted."""
     bar = _progress_bar(epochs) if progress else None
-    rows = []
+    rows: list[np.ndarray] = []
     try:
         while len(rows) < epochs and run.active:
             run, losses = epoch(run)
