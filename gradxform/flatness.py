@@ -90,14 +90,14 @@ def _largest_eigenvalue(
     def step(carry: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, Any]:
         vector, behind = carry
         residual = matrix_times(vector) - behind
-        diagonal = jnp.vdot(vector, residual)
+        diagonal = jnp.vdot(vector, residual).real
         residual -= diagonal * vector
         direction = _unit(residual)
-        coupling = jnp.vdot(direction, residual)
+        coupling = jnp.vdot(direction, residual).real
         # With no direction left, start again from the same vector: a zero vector would add a
         # false eigenvalue of 0.
         following = jnp.where(coupling == 0, vector, direction)
-        return (following, coupling * vector), (diagonal.real, coupling.real)
+        return (following, coupling * vector), (diagonal, coupling)
 
     carry = _unit(start), jnp.zeros_like(start)
     _, (diagonal, coupling) = jax.lax.scan(step, carry, length=iterations)

@@ -67,3 +67,8 @@ def test_mistakes_are_named():
         sam(jnp.sum, -1.0)
     with pytest.raises(ValueError, match="no floats"):
         sharpness(jnp.sum, np.arange(3), 0)
+
+
+def test_sharpness_treats_a_complex_parameter_as_two_real_ones():
+    found = jax.vmap(lambda key: sharpness(lambda z: z.real**2 + 3 * z.imag**2, 1 + 1j, key))
+    np.testing.assert_allclose(jax.jit(found)(np.arange(8)), 6, rtol=1e-4)
