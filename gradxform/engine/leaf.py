@@ -46,7 +46,8 @@ def update_leaf(
     for rule, step, stored in program:
         rule, step = _cast_floats((rule, step), jnp.finfo(dtype).dtype)
         step = step._replace(seed=step.seed and random.combine(step.seed, leaf_seed))
-        slots = LiveSlots(rule, dict(stored), grad, rounding_seed, active)
+        gate = step.count >= 0 if active is None else active
+        slots = LiveSlots(rule, dict(stored), grad, rounding_seed, gate)
         if any(slot.nonnegative for slot in rule.slots.values()):
             grad = keep_squarable(grad)
         result = rule.update(grad, slots, param, step)
@@ -60,11 +61,13 @@ class LiveSlots(MutableMapping[str, jax.Array]):
     """A rule's view of its slots. Assigning stores a value, and reading gives what is stored.
 
     An update made from the stored value has no use for the old one, so the compiler overwrites
-    each slot in place. Given the value before rounding or gating, XLA:CPU copies every slot.
+    each slot in place. XLA:CPU would rather recompute the stored value from a copy of the old one,
+    unless it comes from a choice between two arrays. So every store is gated, if only by a
+    condition that always holds.
     """
 
     def __init__(
-        self, rule: Rule, stored: StoredSlots, grad: jax.Array, seed: Any, active: jax.Array | None
+        self, rule: Rule, stored: StoredSlots, grad: jax.Array, seed: Any, active: jax.Array
     ) -> None:
         self.rule, self.stored, self.grad, self.seed, self.active = rule, stored, grad, seed, active
         self.storage = format_for(grad, rule.storage_bits)
@@ -75,12 +78,12 @@ class LiveSlots(MutableMapping[str, jax.Array]):
     def __setitem__(self, name: str, value: jax.Array) -> None:
         old, dither = self._find(name), None
         check_rule_output(self.rule, f"set slot '{name}' to", value, self.grad)
+        if self.rule.slots[name].nonnegative:  # an infinite gradient must not pass for a large one
+            value = jnp.where(jnp.isfinite(self.grad), value, jnp.nan)
         if not isinstance(self.storage, Full):
             dither = random.random_bits(random.combine(self.seed, random.name_seed(name)), value)
         new = self.storage.pack(value, old.data.dtype, dither)
-        if self.active is not None:
-            new = jax.tree.map(lambda a, b: jnp.where(self.active, a, b), new, old)
-        self.stored[name] = new
+        self.stored[name] = jax.tree.map(lambda a, b: jnp.where(self.active, a, b), new, old)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("A rule cannot delete a slot.")

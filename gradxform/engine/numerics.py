@@ -67,6 +67,6 @@ def saturate(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def keep_squarable(x: jax.Array) -> jax.Array:
-    """Hold finite values where their squares are finite, and turn infinite ones into NaN."""
+    """Hold `x` where its square is finite."""
     largest = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2)
-    return per_part(lambda part: jnp.clip(part, -largest, largest) + (part - part), x)
+    return per_part(lambda part: jnp.clip(part, -largest, largest), x)

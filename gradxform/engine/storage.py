@@ -37,20 +37,22 @@ class Full:
 
 
 class Half:
-    """bfloat16, rounded stochastically so that slow averages keep moving."""
+    """The bits of a bfloat16, rounded stochastically so that slow averages keep moving.
 
-    dtypes = ("bfloat16",)
+    They are kept as integers, since XLA:CPU widens real bfloat16 arrays even to choose between two.
+    """
+
+    dtypes = ("uint16",)
 
     def dtype(self, param: jax.Array, nonnegative: bool) -> Any:
-        return jnp.bfloat16
+        return jnp.uint16
 
     def pack(self, value: jax.Array, dtype: Any, dither: Any) -> Stored:
-        value = _no_derivative(saturate(value, dtype).astype(jnp.float32))
-        bits = lax.bitcast_convert_type(round_stochastically(dtype, value, dither), jnp.uint32)
-        return Stored(lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), dtype))
+        value = _no_derivative(saturate(value, jnp.bfloat16).astype(jnp.float32))
+        return Stored((_bits(round_stochastically(jnp.bfloat16, value, dither)) >> 16).astype(dtype))
 
     def unpack(self, stored: Stored) -> jax.Array:
-        return stored.data.astype(jnp.float32)
+        return _from_bits(stored.data.astype(jnp.int32) << 16)
 
 
 class Byte:

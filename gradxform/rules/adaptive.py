@@ -3,6 +3,7 @@
 from typing import Any
 
 from jax import Array
+from jax.lax import rsqrt
 
 from gradxform.engine.arguments import Decay, Fraction, NonNegative, Positive, Scalar
 from gradxform.engine.numerics import abs_sq, safe_sqrt
@@ -57,17 +58,18 @@ class ScaleByDeviation(Rule):
 
 
 class ScaleByAdadelta(Rule):
-    """Multiply by the size of recent steps over the size of recent gradients."""
+    """Multiply by the size of recent steps, `√(e_x + eps)`, over that of recent gradients."""
 
-    rho: Decay
+    rho: Fraction
     eps: Positive
     slots = {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        slots["e_g"] = self.rho * slots["e_g"] + (1 - self.rho) * abs_sq(grad)
-        delta = grad * safe_sqrt((slots["e_x"] + self.eps) / (slots["e_g"] + self.eps))
-        slots["e_x"] = self.rho * slots["e_x"] + (1 - self.rho) * abs_sq(delta)
-        return delta
+        rho, eps, fresh = self.rho, self.eps, (1 - self.rho) * abs_sq(grad)
+        slots["e_g"] = rho * slots["e_g"] + fresh
+        slots["e_x"] = rho * slots["e_x"] + (slots["e_x"] + eps) * (fresh / (slots["e_g"] + eps))
+        # The step's ratio, solved for in terms of the new e_x so that the old can be overwritten.
+        return grad * safe_sqrt(slots["e_x"] + rho * eps) * rsqrt(rho * (slots["e_g"] + eps) + fresh)
 
 
 def _root(x: Array, eps: Scalar, eps_in_sqrt: bool) -> Array:

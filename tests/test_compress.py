@@ -1,0 +1,99 @@
+"""16- and 8-bit state against optax's float32."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from tests.support import OPTIMIZERS, all_updates, assert_close, assert_same, scan, step, tree
+
+both = pytest.mark.parametrize("bits", [16, 8])
+NORMAL = np.random.default_rng(0).normal(size=(5000, 4, 256)).astype(np.float32)
+TIME = np.arange(5000)[:, None, None]
+ROW = np.arange(4)[:, None]
+SCALES = {
+    **{f"{size:g}": size for size in (1e-9, 1e-4, 1, 1e5)},
+    "tenfold fall": np.where(TIME < 1000, 1, 0.1),
+    "thousandfold fall": np.where(TIME < 1000, 1, 1e-3),
+    "millionfold rise": np.where(TIME < 1000, 1e-3, 1e3),
+    "thousandfold between rows": 10.0**-ROW,
+    "rows asleep from the start": (ROW < 2) | (TIME >= 4000),
+    "rows that fall asleep": (ROW < 2) | (TIME < 500) | (TIME >= 4500),
+}
+
+
+def sizes(updates):
+    """The root mean square step of each row, in windows of 50 steps."""
+    return np.sqrt((updates.reshape(100, 50, 4, 256) ** 2).mean(axis=(1, 3)))
+
+
+@both
+@pytest.mark.parametrize("case", SCALES)
+def test_adams_step_follows_float32s(case, bits):
+    grads = np.float32(NORMAL * SCALES[case])
+    ours = all_updates(gx.compress(gx.adam(1.0), bits), grads)
+    exact = all_updates(optax.adam(1.0), grads)
+    assert_close(sizes(ours), sizes(exact), rtol=0.1, atol=1e-6)
+    assert np.abs(ours).max() < 1.5 * np.abs(exact).max()
+
+
+@both
+def test_no_step_blows_up_across_any_range_in_one_leaf(bits):
+    grads = np.float32(NORMAL[:500].reshape(500, -1) * np.logspace(-15, 15, 1024))
+    updates = all_updates(gx.compress(gx.adam(1.0, eps=1e-30), bits), grads)
+    assert np.abs(updates).max() < 2
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(16, 4.001), (8, 2.125)])
+@pytest.mark.parametrize("shape", [(10_007,), (101, 103), (3, 3, 1, 1201), (10_000, 1)])
+def test_bytes_per_parameter(shape, bits, limit):
+    state = jax.eval_shape(gx.compress(gx.adamw(), bits).init, jnp.ones(shape))
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) <= limit * np.prod(shape)
+
+
+class Yogi(gx.Rule):
+    slots = {"nu": gx.Slot(nonnegative=True, initial=1.0)}
+
+    def update(self, grad, slots, param, step):
+        slots["nu"] -= 0.01 * jnp.sign(slots["nu"] - grad**2) * grad**2
+        return grad / jnp.sqrt(slots["nu"])
+
+
+@both
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "a user's rule"])
+def test_every_rule_compresses(name, bits):
+    tx, grads = OPTIMIZERS.get(name, lambda _: gx.chain(Yogi()))(0.1), NORMAL[:300] + 0.5
+    ours, exact = (all_updates(t, grads).sum(0) for t in (gx.compress(tx, bits), tx))
+    assert_close(ours.mean(), exact.mean(), rtol=0.02)
+    assert np.linalg.norm(ours - exact) < 0.15 * np.linalg.norm(exact)
+
+
+@both
+def test_inside_and_around_the_wrappers(bits):
+    def wrap(tx):
+        return gx.skip_nonfinite(gx.accumulate(gx.freeze(gx.groups({"*": tx}), "*/bias"), 2))
+
+    assert gx.compress(wrap(gx.adam()), bits) == wrap(gx.compress(gx.adam(), bits))
+    params, grads = tree(0), tree(1, steps=(6,))
+    new, _ = scan(wrap(gx.compress(gx.adam(), bits)), params, grads)
+    assert_close(new, scan(wrap(optax.adam(1e-3)), params, grads)[0], atol=5e-4)
+
+    tx = gx.skip_nonfinite(gx.compress(gx.adam(), bits))
+    params, state = scan(tx, params, grads)
+    new, after = step(tx, params, state, jax.tree.map(lambda p: p * np.nan, params))
+    assert_same((new, after.inner), (params, state.inner))
+
+
+@both
+def test_a_derivative_through_the_state_is_refused(bits):
+    tx, ones = gx.compress(gx.adam(), bits), jnp.ones(256)
+    with pytest.raises(TypeError, match="derivative"):
+        jax.grad(lambda g: tx.update(g, tx.init(ones))[0].sum())(ones)
+
+
+def test_state_of_another_width_is_refused():
+    ones = jnp.ones(256)
+    with pytest.raises(TypeError, match=r"float32.*uint16"):
+        gx.compress(gx.adam(), 16).update(ones, gx.adam().init(ones))

@@ -1,0 +1,174 @@
+"""Groups, freezing, accumulation, the guard, metrics and `lr_scale`."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from tests.support import assert_close, assert_same, at, scan, step, tree
+
+PARAMS, GRADS = tree(0), tree(1, steps=(6,))
+SCHEDULE = optax.linear_schedule(0.1, 0.0, 10)
+REFERENCE = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(SCHEDULE, weight_decay=0.5))
+OURS = gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(SCHEDULE, weight_decay=0.5))
+either = pytest.mark.parametrize("inner", [OURS, REFERENCE], ids=["gradxform", "optax"])
+
+
+def spoil(grads, index, value=np.nan, name="kernel"):
+    return {"dense": grads["dense"] | {name: grads["dense"][name].at[index, 0].set(value)}}
+
+
+def kernel(tree):
+    return tree["dense"]["kernel"]
+
+
+@either
+def test_the_first_matching_group_takes_a_leaf(inner):
+    new, state = scan(gx.groups({"*/bias": gx.sgd(0.5), "*": inner}), PARAMS, GRADS)
+    assert_close(kernel(new), scan(REFERENCE, kernel(PARAMS), kernel(GRADS))[0])
+    bias = PARAMS["dense"]["bias"] - 0.5 * GRADS["dense"]["bias"].sum(0)
+    assert_close(new["dense"]["bias"], bias)
+    report = gx.metrics(state)
+    assert report["step"] == report["groups"]["*"]["step"] == 6
+    assert report["groups"]["*/bias"] == {"step": 6, "learning_rate": 0.5}
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.freeze(OURS, "*/bias"),
+        gx.freeze(REFERENCE, "*/bias"),
+        gx.chain(gx.freeze(gx.clip_by_global_norm(1.0), "*/bias"), gx.adamw(SCHEDULE, weight_decay=0.5)),
+    ],
+)
+def test_a_frozen_leaf_has_no_update_slots_or_share_of_the_norm(tx):
+    new, state = scan(tx, PARAMS, spoil(GRADS, 1, name="bias"))
+    assert_same(new["dense"]["bias"], PARAMS["dense"]["bias"])
+    assert_close(kernel(new), scan(REFERENCE, kernel(PARAMS), kernel(GRADS))[0])
+    assert all(leaf.shape != (32,) for leaf in jax.tree.leaves(state))
+
+
+@either
+def test_accumulating_equals_large_batches(inner):
+    weights = np.array([1, 9, 0, 3, 3, 2])
+    shares = weights.reshape(2, 3) / weights.reshape(2, 3).sum(1, keepdims=True)
+    large = jax.tree.map(lambda g: jnp.einsum("wm,wm...->w...", shares, g.reshape(2, 3, *g.shape[1:])), GRADS)
+    new, state = scan(gx.accumulate(inner, 3), PARAMS, spoil(GRADS, 2), weight=weights)
+    assert_close(new, scan(REFERENCE, PARAMS, large)[0])
+    assert gx.metrics(state)["step"] == 2
+
+
+@either
+def test_a_window_of_zero_weight_changes_nothing(inner):
+    tx = gx.accumulate(inner, 3)
+    warm = scan(tx, PARAMS, GRADS, weight=np.ones(6))
+    new, state = scan(tx, warm[0], GRADS, warm[1], weight=np.zeros(6))
+    assert_same((new, state.inner), (warm[0], warm[1].inner))
+
+
+def test_nested_accumulation_keeps_the_weights():
+    tx = gx.accumulate(gx.accumulate(gx.sgd(1.0), 2), 2)
+    assert_close(scan(tx, jnp.zeros(()), jnp.array([10.0, 0, 0, 0]), weight=np.arange(1, 5))[0], -1)
+
+
+def test_a_gradient_missing_from_some_micro_batches():
+    tx, params = gx.accumulate(gx.momentum(1.0, 0.5), 2), {"a": jnp.zeros(()), "b": jnp.zeros(())}
+    state, path = tx.init(params), []
+    for b in [4.0, None, None, None, None, 8.0]:
+        params, state = step(tx, params, state, {"a": 1.0, "b": b})
+        path.append(float(params["b"]))
+    assert path == [0, -2, -2, -2, -2, -7]
+
+
+@either
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_nonfinite_step_changes_nothing_and_is_counted(inner, jit):
+    tx = gx.skip_nonfinite(inner)
+    run = jit(functools.partial(step, tx))
+    warm, state = run(PARAMS, tx.init(PARAMS), at(GRADS, 0))
+    for skipped, bad in enumerate([np.nan, np.inf, -np.inf], 1):
+        new, after = run(warm, state, at(spoil(GRADS, 0, bad), 0))
+        assert_same((new, after.inner), (warm, state.inner))
+        assert gx.metrics(state := after)["skipped_steps"] == skipped
+    _, state = run(warm, state, jax.tree.map(lambda p: np.full_like(p, 3e38), PARAMS))
+    assert (gx.metrics(state)["step"], gx.metrics(state)["skipped_steps"]) == (2, 3)
+
+
+WRAPPERS = {
+    "guard": gx.skip_nonfinite,
+    "accumulate": lambda tx: gx.accumulate(tx, 2),
+    "freeze": lambda tx: gx.freeze(tx, "*/bias"),
+    "groups": lambda tx: gx.groups({"*": tx}),
+}
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(WRAPPERS)), ids="-".join)
+def test_wrappers_nest_in_any_order(order):
+    """A guard outside the accumulator loses a micro-batch, and one inside loses a window."""
+    inner = OURS if order[0] in ("guard", "freeze") else REFERENCE
+    tx = functools.reduce(lambda tx, name: WRAPPERS[name](tx), reversed(order), inner)
+    new, state = scan(tx, PARAMS, spoil(GRADS, 2), lr_scale=np.full(6, 0.5))
+    kept = [0, 1, 3, 4] if order.index("guard") < order.index("accumulate") else [0, 1, 4, 5]
+    assert_close(kernel(new), two_halved_windows(np.asarray(kernel(GRADS))[kept]))
+    assert_same(new["dense"]["bias"], PARAMS["dense"]["bias"])
+    assert all(leaf.shape != (32,) for leaf in jax.tree.leaves(state))
+    report = gx.metrics(state)
+    assert (report["step"], (report | report["groups"]["*"])["skipped_steps"]) == (2, 1)
+
+
+@jax.jit
+def two_halved_windows(grads):
+    tx = optax.chain(REFERENCE, optax.scale(0.5))
+    return scan(tx, kernel(PARAMS), grads.reshape(2, 2, 16, 32).mean(1))[0]
+
+
+def test_metrics_under_jit_and_through_optax():
+    tx = optax.chain(gx.clip_by_global_norm(1.0), optax.identity(), gx.skip_nonfinite(gx.sgd(SCHEDULE)))
+    assert gx.metrics(tx.init(PARAMS)) == {"step": 0, "learning_rate": 0, "skipped_steps": 0}
+    report = jax.jit(gx.metrics)(scan(tx, PARAMS, spoil(GRADS, 3))[1])
+    assert_close(report, {"step": 5, "learning_rate": 0.06, "skipped_steps": 1})
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.sgd(1.0),
+        gx.chain(gx.clip_by_global_norm(9.0), optax.sgd(1.0)),
+        gx.chain(optax.clip(9.0), gx.sgd(0.5), optax.scale(2.0)),
+        gx.skip_nonfinite(optax.chain(gx.clip_by_global_norm(9.0), gx.sgd(1.0))),
+        optax.chain(optax.clip(9.0), gx.sgd(1.0)),
+    ],
+)
+def test_lr_scale_applies_exactly_once(tx):
+    assert tx.update(2.0, tx.init(0.0), lr_scale=0.25)[0] == -0.5
+
+
+def test_lr_scale_is_reported_and_never_silently_dropped():
+    tx = gx.sgd(0.5)
+    assert gx.metrics(tx.update(1.0, tx.init(0.0), lr_scale=0.5)[1])["learning_rate"] == 0.25
+    hidden = optax.chain(gx.clip_by_global_norm(1.0), optax.sgd(1.0))
+    with pytest.raises(ValueError, match=r"gx\.chain"):
+        hidden.update(1.0, hidden.init(0.0), lr_scale=0.5)
+
+
+def test_new_numbers_do_not_recompile():
+    traces = []
+
+    class Counted(gx.Rule):
+        factor: float
+
+        def prepare(self, count, grads):
+            traces.append(count)
+
+        def update(self, grad, slots, param, step):
+            return self.factor * grad
+
+    for x in (1.0, 2.0, 3.0):
+        tx = gx.accumulate(gx.chain(Counted(x), gx.sgd(x)), 1)
+        assert tx.update(1.0, tx.init(0.0), lr_scale=x, weight=x, note=lambda: 0)[0] == -(x**3)
+    assert len(traces) == 1

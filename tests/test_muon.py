@@ -1,0 +1,86 @@
+"""Muon against a singular value decomposition."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from gradxform.rules.muon import _iterate
+from tests.support import assert_close, scan, tree
+
+RNG = np.random.default_rng(0)
+SPECTRA = {
+    "logarithmic": np.logspace(-2, 0, 128),
+    "linear": np.linspace(0.01, 1, 128),
+    "flat": np.append(np.ones(127), 0.01),
+    "one spike": np.append(1, np.full(127, 0.01)),
+}
+
+
+def direction(grad, **settings):
+    tx = gx.scale_by_muon(**settings)
+    return np.float64(tx.update({"w": grad}, tx.init({"w": grad}))[0]["w"])
+
+
+@pytest.mark.parametrize("shape", [(128, 512), (512, 128), (128, 128)])
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_singular_values_end_near_one(shape, spectrum):
+    u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
+    grad = np.float32(u * SPECTRA[spectrum] @ vt)
+    results = [direction(grad * x) / (0.2 * np.sqrt(max(shape))) for x in (1, 1e-25, 1e25)]
+    results.append(jax.jit(_iterate, static_argnums=1)(grad, False))  # what accelerators run
+    for result in results:
+        assert_close(np.linalg.svd(result, compute_uv=False), 1, rtol=0.2)
+        assert_close(np.diag(u.T @ result @ vt.T), 1, rtol=0.2)
+
+
+def test_rank_one_and_zero_gradients():
+    grad = np.float32(np.outer(RNG.normal(size=128), RNG.normal(size=512)))
+    first, *rest = np.linalg.svd(direction(grad) / (0.2 * np.sqrt(512)), compute_uv=False)
+    assert 0.8 < first < 1.2 and max(rest) < 0.01
+    assert not direction(0 * grad).any()
+
+
+def test_matrices_get_nesterov_momentum_and_the_rest_adamw():
+    params, grads = tree(0), tree(1, steps=(3,))
+    new = scan(gx.muon(0.1, weight_decay=0.5), params, grads)[0]["dense"]
+    assert_close(new["bias"], scan(optax.adamw(0.1, weight_decay=0.5), params, grads)[0]["dense"]["bias"], atol=1e-5)
+    p, a = np.asarray(params["dense"]["kernel"]), 0
+    for g in np.asarray(grads["dense"]["kernel"]):
+        a = 0.95 * a + g
+        p = p - 0.1 * (direction(g + 0.95 * a) + 0.5 * p)
+    assert_close(new["kernel"], p, atol=1e-3)
+
+
+def test_the_default_choice_and_its_override():
+    hidden = ["MultiHeadDotProductAttention_0/q", "mlp/kernel", "multi_head_attention/w", "upscale"]
+    others = ["Embed_0/embedding", "lm_head/kernel", "outputHead/w", "attn/bias", "ln/scale", "wte"]
+    params = dict.fromkeys(hidden + others, jnp.ones((2, 2))) | {"conv": jnp.ones((3, 2, 2))}
+    assert gx.muon_matrices(params) == hidden
+    assert gx.muon_matrices(params, matrices="wte") == ["wte"]
+    assert gx.muon_matrices(params, "wte", axes={"conv": ((0, 1), 2)}) == ["conv", "wte"]
+
+
+def test_named_axes_tell_a_convolution_from_stacked_layers():
+    grad = np.float32(np.random.default_rng(0).normal(size=(4, 8, 16)))
+    convolution = direction(grad, axes={"w": ((0, 1), 2)})
+    assert_close(convolution, direction(grad.reshape(32, 16)).reshape(grad.shape), atol=1e-3)
+    stacked = direction(grad, axes={"w": (0, -1)})
+    assert_close(stacked, np.stack([direction(grad[:, i]) for i in range(8)], 1), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"matrices": "w"}, "no matrix"),
+        ({"axes": {"w": (0, 3)}}, "not distinct axes"),
+        ({"axes": {"w": (2, -1)}}, "not distinct axes"),
+        ({"axes": {"w": 1}}, r"\(inputs, outputs\)"),
+        ({"axes": {"v": (0, 1)}}, "matches no leaf"),
+    ],
+)
+def test_bad_axes(settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gx.muon(0.1, **settings).init({"w": jnp.ones((2, 2, 2))})

@@ -1,0 +1,98 @@
+"""Half-precision parameters, with no option set."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from tests.support import EVERYTHING, OPTIMIZERS, all_updates, assert_close, assert_same, descend, scan, step
+
+half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+
+
+def mean(x):
+    return np.asarray(x, np.float64).mean()
+
+
+@half
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (gx.sgd(1e-3), 0.5),
+        (gx.sgd(1e-5), 0.995),
+        (gx.chain(gx.sgd(1e-3), optax.scale(0.4)), 0.8),
+        (gx.accumulate(gx.sgd(1e-4), 2), 0.975),
+        (gx.skip_nonfinite(gx.groups({"*": gx.sgd(1e-4)})), 0.95),
+        (gx.skip_nonfinite(optax.chain(gx.sgd(1e-3), optax.scale(0.1))), 0.95),
+    ],
+)
+def test_steps_below_the_spacing_add_up(tx, expected, dtype):
+    new = descend(tx, jnp.sum, jnp.ones(8192, dtype), 500)
+    assert new.dtype == dtype
+    assert_close(1 - mean(new), 1 - expected, rtol=0.04)
+
+
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "mixed_chain", "freeze", "16bit", "8bit"])
+def test_a_mixed_tree_moves_as_float32_does(name):
+    tx, ones = EVERYTHING[name](0.01 if name == "adadelta" else 2e-4), np.ones((64, 64))
+    params = {np.dtype(d).name: jnp.asarray(ones, d) for d in (jnp.bfloat16, jnp.float16, jnp.float32)}
+    params["bias"] = jnp.ones(())
+    new = descend(tx, lambda p: sum(x.astype(float).sum() for x in p.values()), params, 200)
+    moved = {dtype: 1 - mean(x) for dtype, x in new.items()}
+    assert_close([moved["bfloat16"], moved["float16"]], [moved["float32"]] * 2, rtol=0.06)
+
+
+@half
+def test_rounding_is_reproducible_and_a_zero_update_is_exact(dtype):
+    every_value = np.arange(2**16, dtype=np.uint16).view(dtype)
+    size = np.abs(every_value.astype(np.float32))
+    params, tx = every_value[size >= np.finfo(np.float32).tiny], gx.sgd(1e-3)
+    run = jax.jit(lambda grads: step(tx, params, tx.init(params), grads)[0])
+    assert_same(run(np.zeros_like(params)), params)
+    assert_same(run(np.ones_like(params)), step(tx, jnp.array(params), tx.init(params), np.ones_like(params))[0])
+
+
+def test_float16_subnormals_round_without_bias():
+    new = descend(gx.sgd(1e-8), jnp.sum, jnp.zeros(8192, jnp.float16), 100)
+    assert_close(mean(new), -1e-6, rtol=0.02, atol=0)
+
+
+@half
+def test_the_second_moment_decays_after_gradients_shrink(dtype):
+    grads = np.random.default_rng(0).normal(size=(4000, 256)) * np.repeat([1, 0.1], [1000, 3000])[:, None]
+    ours = all_updates(gx.adam(), grads.astype(dtype))[-100:]
+    exact = all_updates(optax.adam(1e-3), np.float32(grads))[-100:]
+    assert_close(ours.std(), exact.std(), rtol=0.01)
+
+
+def test_float16_trains_with_the_default_eps():
+    new = descend(gx.adam(0.05), lambda p: p[0] ** 2, jnp.ones(2, jnp.float16), 200)
+    assert abs(new[0]) < 0.01 and new[1] == 1
+
+
+def test_float32_gradients_for_bfloat16_parameters_in_a_scan():
+    new, state = scan(gx.adam(1e-3), jnp.ones(4096, jnp.bfloat16), jnp.ones((100, 4096)))
+    assert (new.dtype, state.nu.dtype) == (jnp.bfloat16, jnp.float32)
+    assert_close(mean(new), 0.9, rtol=0.002)
+
+
+def test_the_derivative_through_rounding_is_that_of_its_mean():
+    ones = jnp.ones(4, jnp.bfloat16)
+    slope = jax.grad(lambda lr: gx.sgd(lr).update(ones, gx.sgd(lr).init(ones), ones)[0].astype(float).sum())
+    assert slope(1e-3) == -4
+
+
+def test_half_precision_gradients_need_the_parameters():
+    tx, ones = gx.adam(), {"w": jnp.ones(2, jnp.bfloat16)}
+    with pytest.raises(ValueError, match=r"'w' is bfloat16.*params"):
+        tx.update(ones, tx.init(ones))
+
+
+def test_injected_hyperparameters_must_be_float32():
+    ones = jnp.ones(2, jnp.bfloat16)
+    with pytest.raises(TypeError, match="hyperparam_dtype"):
+        optax.inject_hyperparams(gx.adam)(0.25).init(ones)
+    tx = optax.inject_hyperparams(gx.adam, hyperparam_dtype=jnp.float32)(0.25)
+    assert_close(mean(step(tx, ones, tx.init(ones), ones)[0]), 0.75, rtol=0.005)
