@@ -15,8 +15,13 @@ class Race(NamedTuple):
     ratios: list[float]  # the median over rounds of each runner's time over the first one's
 
 
-def seconds(runner: Runner, calls: int = 1) -> float:
-    """The mean time of a call."""
+def seconds(runner: Runner, calls: int) -> float:
+    """The mean time of a call that follows one like it.
+
+    XLA frees a call's scratch memory after its result is ready. Without the untimed first call,
+    each runner would pay for its rival's scratch in place of its own.
+    """
+    jax.block_until_ready(runner())
     start = time.perf_counter()
     for _ in range(calls):
         jax.block_until_ready(runner())
@@ -24,13 +29,11 @@ def seconds(runner: Runner, calls: int = 1) -> float:
 
 
 def race(runners: Sequence[Runner], window: int = 1, budget: float = 1.5) -> Race:
-    """Warm up, then time rounds of whole windows of calls for about `budget` seconds."""
-    for runner in runners:
-        seconds(runner, max(window, 2))
+    """Time at least five rounds of whole windows of calls, for about `budget` seconds."""
     estimate = window * sum(seconds(runner, window) for runner in runners)
-    calls = window * max(1, int(0.03 / estimate))
-    count = max(5, int(budget / (estimate * calls / window)))
-    rounds = [[seconds(runner, calls) for runner in runners] for _ in range(count)]
+    windows = max(1, int(0.03 / estimate))
+    count = max(5, int(budget / (estimate * (windows + 1))))
+    rounds = [[seconds(runner, windows * window) for runner in runners] for _ in range(count)]
     columns = range(len(runners))
     return Race(
         [statistics.median(row[i] for row in rounds) for i in columns],

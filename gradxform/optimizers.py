@@ -91,7 +91,7 @@ def rmsprop(
     centered: bool = False,
     momentum: Scalar | None = None,
 ) -> Any:
-    """RMSProp (Tieleman and Hinton, 2012): `h = decay h + (1 - decay) g²`, `p -= lr g / (√h + eps)`.
+    """RMSProp (Hinton, 2012): `h = decay h + (1 - decay) g²`, `p -= lr g / (√h + eps)`.
 
     `centered` divides by the running standard deviation instead. `momentum` acts before `lr`.
 

@@ -41,9 +41,9 @@ def _perturb(key: jax.Array, leaves: dict[str, Any], std: jax.Array) -> dict[str
 
 @jax.jit
 def _add_noise(x: jax.Array, std: jax.Array, key: random.Seed, leaf: random.Seed) -> jax.Array:
-    seed, wide = random.combine(key, leaf), widen(x)
+    seed, wide = key + leaf, widen(x)
     noisy = wide + std.astype(wide.dtype) * random.normal(seed, wide)
     if is_half(x):
-        dither = random.random_bits(random.combine(seed, random.name_seed("rounding")), x)
+        dither = random.random_bits(seed + random.name_seed("rounding"), x)
         noisy = round_stochastically(x.dtype, noisy, dither)
     return jnp.astype(noisy, x.dtype)

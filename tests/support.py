@@ -45,7 +45,9 @@ def tree(seed=0, dtype=np.float32, steps=()):
 
     def normal(*shape):
         real, imaginary = rng.normal(size=(2, *steps, *shape))
-        return jnp.asarray((real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype))
+        return jnp.asarray(
+            (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
+        )
 
     return {"dense": {"kernel": normal(16, 32), "bias": normal(32)}}
 
@@ -87,7 +89,9 @@ def at(stack, index):
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False), actual, expected)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False), actual, expected
+    )
 
 
 def assert_same(actual, expected):

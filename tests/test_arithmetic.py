@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import gradxform as gx
@@ -25,7 +26,12 @@ def test_centered_rmsprop_survives_constant_gradients():
 
 @pytest.mark.parametrize(
     ("size", "dtype", "limit"),
-    [(1e19, np.float32, 1), (8e37, np.float32, 1e-3), (1e-30, np.float32, 1e-31), (100, np.float16, 1)],
+    [
+        (1e19, np.float32, 1),
+        (8e37, np.float32, 1e-3),
+        (1e-30, np.float32, 1e-31),
+        (100, np.float16, 1),
+    ],
 )
 def test_clipping_gradients_whose_squares_do_not_fit(size, dtype, limit):
     tx, grad = gx.clip_by_global_norm(limit), np.array([3 * size, 4 * size], dtype)
@@ -40,7 +46,9 @@ def test_the_norm_of_a_large_leaf_is_accurate():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_slots_saturate(name):
-    grads = np.array([1e21, 3e38, 3e38, -3e38, 1], np.float32)[:, None, None] * np.ones((1, 2), np.float32)
+    grads = np.array([1e21, 3e38, 3e38, -3e38, 1], np.float32)[:, None, None] * np.ones(
+        (1, 2), np.float32
+    )
     chex.assert_tree_all_finite(scan(OPTIMIZERS[name](0.1), jnp.ones((1, 2)), grads)[1])
 
 
@@ -54,6 +62,13 @@ def test_adam_takes_its_usual_step_on_a_huge_gradient(size):
 def test_a_nonfinite_gradient_is_not_hidden(bad, bits):
     tx = gx.adam() if bits == 32 else gx.compress(gx.adam(), bits)
     assert np.isnan(all_updates(tx, jnp.ones((1, 256)).at[0, 0].set(bad))[0, 0])
+
+
+def test_a_none_gradient_keeps_the_warm_slots_of_an_optax_stage():
+    tx, ones = gx.chain(optax.trace(0.5)), {"a": jnp.ones(2), "b": jnp.ones(2)}
+    _, warm = tx.update(ones, tx.init(ones), ones)
+    _, state = tx.update(ones | {"b": None}, warm, ones)
+    assert_same(state.inner.trace, {"a": 1.5 * ones["a"], "b": ones["b"]})
 
 
 @pytest.mark.parametrize("params", [None, {"a": 1.0, "b": jnp.ones(2)}])

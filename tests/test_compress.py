@@ -17,6 +17,7 @@ SCALES = {
     **{f"{size:g}": size for size in (1e-9, 1e-4, 1, 1e5)},
     "tenfold fall": np.where(TIME < 1000, 1, 0.1),
     "thousandfold fall": np.where(TIME < 1000, 1, 1e-3),
+    "a fall in some rows": np.where((TIME < 500) | (ROW == 0), 1, 10.0**-ROW),
     "millionfold rise": np.where(TIME < 1000, 1e-3, 1e3),
     "thousandfold between rows": 10.0**-ROW,
     "rows asleep from the start": (ROW < 2) | (TIME >= 4000),

@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import re
 
 import chex
 import jax
@@ -134,7 +135,7 @@ def test_lowers_for_cuda_and_tpu_without_callbacks(make):
     flat = jax.jit(lambda *leaves: jax.tree.leaves(step(tx, *structure.unflatten(leaves))))
     exported = jax.export.export(flat, platforms=["cuda", "tpu"])(*leaves)
     assert exported.platforms == ("cuda", "tpu")
-    assert "callback" not in exported.mlir_module()
+    assert not re.search(r"custom_call @\S*callback|is_host_transfer", exported.mlir_module())
 
 
 def test_a_transform_prints_as_its_settings():

@@ -155,7 +155,6 @@ def matrices(params):
         (gx.momentum(0.1), optax.sgd(0.1, 0.9)),
         (gx.nesterov(0.1), optax.sgd(0.1, 0.9, nesterov=True)),
         (gx.adagrad(0.1, 0.1, 1e-7, eps_in_sqrt=True), optax.adagrad(0.1)),
-        (gx.adadelta(), optax.adadelta(1.0)),
         (gx.rmsprop(0.1, 0.9, eps_in_sqrt=True), optax.rmsprop(0.1)),
         (gx.rmsprop(0.1, 0.9, eps_in_sqrt=True, centered=True), optax.rmsprop(0.1, centered=True)),
         (gx.adam(0.1), optax.adam(0.1)),
@@ -171,6 +170,11 @@ def matrices(params):
 def test_agrees_with_optax(ours, theirs, dtype):
     params, grads = tree(0, dtype), tree(1, dtype, steps=(200,))
     assert_close(scan(ours, params, grads)[0], scan(theirs, params, grads)[0], 1e-9, 1e-9)
+
+
+def test_adadelta_agrees_with_optax_on_real_numbers():
+    """optax's squares a complex gradient, not its magnitude. The contracts cover complex input."""
+    test_agrees_with_optax(gx.adadelta(), optax.adadelta(1.0), np.float64)
 
 
 @pytest.mark.parametrize(

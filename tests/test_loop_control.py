@@ -14,8 +14,9 @@ from tests.support import assert_close, assert_same, at, scan, step, tree
 
 PARAMS, GRADS = tree(0), tree(1, steps=(6,))
 SCHEDULE = optax.linear_schedule(0.1, 0.0, 10)
-REFERENCE = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(SCHEDULE, weight_decay=0.5))
-OURS = gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(SCHEDULE, weight_decay=0.5))
+ADAMW = {"learning_rate": SCHEDULE, "b2": 0.875, "weight_decay": 0.5}  # exact in float32
+REFERENCE = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(**ADAMW))
+OURS = gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(**ADAMW))
 either = pytest.mark.parametrize("inner", [OURS, REFERENCE], ids=["gradxform", "optax"])
 
 
@@ -43,7 +44,7 @@ def test_the_first_matching_group_takes_a_leaf(inner):
     [
         gx.freeze(OURS, "*/bias"),
         gx.freeze(REFERENCE, "*/bias"),
-        gx.chain(gx.freeze(gx.clip_by_global_norm(1.0), "*/bias"), gx.adamw(SCHEDULE, weight_decay=0.5)),
+        gx.chain(gx.freeze(gx.clip_by_global_norm(1.0), "*/bias"), gx.adamw(**ADAMW)),
     ],
 )
 def test_a_frozen_leaf_has_no_update_slots_or_share_of_the_norm(tx):
@@ -57,7 +58,9 @@ def test_a_frozen_leaf_has_no_update_slots_or_share_of_the_norm(tx):
 def test_accumulating_equals_large_batches(inner):
     weights = np.array([1, 9, 0, 3, 3, 2])
     shares = weights.reshape(2, 3) / weights.reshape(2, 3).sum(1, keepdims=True)
-    large = jax.tree.map(lambda g: jnp.einsum("wm,wm...->w...", shares, g.reshape(2, 3, *g.shape[1:])), GRADS)
+    large = jax.tree.map(
+        lambda g: jnp.einsum("wm,wm...->w...", shares, g.reshape(2, 3, *g.shape[1:])), GRADS
+    )
     new, state = scan(gx.accumulate(inner, 3), PARAMS, spoil(GRADS, 2), weight=weights)
     assert_close(new, scan(REFERENCE, PARAMS, large)[0])
     assert gx.metrics(state)["step"] == 2
@@ -94,7 +97,8 @@ def test_a_nonfinite_step_changes_nothing_and_is_counted(inner, jit):
     for skipped, bad in enumerate([np.nan, np.inf, -np.inf], 1):
         new, after = run(warm, state, at(spoil(GRADS, 0, bad), 0))
         assert_same((new, after.inner), (warm, state.inner))
-        assert gx.metrics(state := after)["skipped_steps"] == skipped
+        state = after
+        assert gx.metrics(state)["skipped_steps"] == skipped
     _, state = run(warm, state, jax.tree.map(lambda p: np.full_like(p, 3e38), PARAMS))
     assert (gx.metrics(state)["step"], gx.metrics(state)["skipped_steps"]) == (2, 3)
 
@@ -128,7 +132,9 @@ def two_halved_windows(grads):
 
 
 def test_metrics_under_jit_and_through_optax():
-    tx = optax.chain(gx.clip_by_global_norm(1.0), optax.identity(), gx.skip_nonfinite(gx.sgd(SCHEDULE)))
+    tx = optax.chain(
+        gx.clip_by_global_norm(1.0), optax.identity(), gx.skip_nonfinite(gx.sgd(SCHEDULE))
+    )
     assert gx.metrics(tx.init(PARAMS)) == {"step": 0, "learning_rate": 0, "skipped_steps": 0}
     report = jax.jit(gx.metrics)(scan(tx, PARAMS, spoil(GRADS, 3))[1])
     assert_close(report, {"step": 5, "learning_rate": 0.06, "skipped_steps": 1})

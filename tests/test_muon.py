@@ -46,7 +46,11 @@ def test_rank_one_and_zero_gradients():
 def test_matrices_get_nesterov_momentum_and_the_rest_adamw():
     params, grads = tree(0), tree(1, steps=(3,))
     new = scan(gx.muon(0.1, weight_decay=0.5), params, grads)[0]["dense"]
-    assert_close(new["bias"], scan(optax.adamw(0.1, weight_decay=0.5), params, grads)[0]["dense"]["bias"], atol=1e-5)
+    assert_close(
+        new["bias"],
+        scan(optax.adamw(0.1, weight_decay=0.5), params, grads)[0]["dense"]["bias"],
+        atol=1e-5,
+    )
     p, a = np.asarray(params["dense"]["kernel"]), 0
     for g in np.asarray(grads["dense"]["kernel"]):
         a = 0.95 * a + g

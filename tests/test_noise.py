@@ -75,7 +75,9 @@ def test_a_leaf_of_more_than_2_to_the_32_elements_does_not_repeat(shape):
     @jax.jit
     def two_runs(zero):
         z = noise(tree=jnp.broadcast_to(zero, shape))
-        return z[:1, :N] if z.ndim == 2 else z[:N], z[2**12 : 2**12 + 1, :N] if z.ndim == 2 else jax.lax.slice(z, [2**32], [2**32 + N])
+        if z.ndim == 2:
+            return z[0, :N], z[2**12, :N]
+        return z[:N], jax.lax.slice(z, [2**32], [2**32 + N])
 
     compiled = two_runs.lower(0.0).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**26

@@ -7,7 +7,16 @@ import optax
 import pytest
 
 import gradxform as gx
-from tests.support import EVERYTHING, OPTIMIZERS, all_updates, assert_close, assert_same, descend, scan, step
+from tests.support import (
+    EVERYTHING,
+    OPTIMIZERS,
+    all_updates,
+    assert_close,
+    assert_same,
+    descend,
+    scan,
+    step,
+)
 
 half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
@@ -37,7 +46,9 @@ def test_steps_below_the_spacing_add_up(tx, expected, dtype):
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "mixed_chain", "freeze", "16bit", "8bit"])
 def test_a_mixed_tree_moves_as_float32_does(name):
     tx, ones = EVERYTHING[name](0.01 if name == "adadelta" else 2e-4), np.ones((64, 64))
-    params = {np.dtype(d).name: jnp.asarray(ones, d) for d in (jnp.bfloat16, jnp.float16, jnp.float32)}
+    params = {
+        np.dtype(d).name: jnp.asarray(ones, d) for d in (jnp.bfloat16, jnp.float16, jnp.float32)
+    }
     params["bias"] = jnp.ones(())
     new = descend(tx, lambda p: sum(x.astype(float).sum() for x in p.values()), params, 200)
     moved = {dtype: 1 - mean(x) for dtype, x in new.items()}
@@ -51,7 +62,10 @@ def test_rounding_is_reproducible_and_a_zero_update_is_exact(dtype):
     params, tx = every_value[size >= np.finfo(np.float32).tiny], gx.sgd(1e-3)
     run = jax.jit(lambda grads: step(tx, params, tx.init(params), grads)[0])
     assert_same(run(np.zeros_like(params)), params)
-    assert_same(run(np.ones_like(params)), step(tx, jnp.array(params), tx.init(params), np.ones_like(params))[0])
+    assert_same(
+        run(np.ones_like(params)),
+        step(tx, jnp.array(params), tx.init(params), np.ones_like(params))[0],
+    )
 
 
 def test_float16_subnormals_round_without_bias():
@@ -61,7 +75,10 @@ def test_float16_subnormals_round_without_bias():
 
 @half
 def test_the_second_moment_decays_after_gradients_shrink(dtype):
-    grads = np.random.default_rng(0).normal(size=(4000, 256)) * np.repeat([1, 0.1], [1000, 3000])[:, None]
+    grads = (
+        np.random.default_rng(0).normal(size=(4000, 256))
+        * np.repeat([1, 0.1], [1000, 3000])[:, None]
+    )
     ours = all_updates(gx.adam(), grads.astype(dtype))[-100:]
     exact = all_updates(optax.adam(1e-3), np.float32(grads))[-100:]
     assert_close(ours.std(), exact.std(), rtol=0.01)
@@ -80,7 +97,9 @@ def test_float32_gradients_for_bfloat16_parameters_in_a_scan():
 
 def test_the_derivative_through_rounding_is_that_of_its_mean():
     ones = jnp.ones(4, jnp.bfloat16)
-    slope = jax.grad(lambda lr: gx.sgd(lr).update(ones, gx.sgd(lr).init(ones), ones)[0].astype(float).sum())
+    slope = jax.grad(
+        lambda lr: gx.sgd(lr).update(ones, gx.sgd(lr).init(ones), ones)[0].astype(float).sum()
+    )
     assert slope(1e-3) == -4
 
 

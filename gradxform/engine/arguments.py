@@ -96,8 +96,8 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
 
 def as_key(key: Any) -> jax.Array:
     """Turn an int seed, a typed key or a `jax.random.PRNGKey` into one typed key."""
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+    dtype, shape = getattr(key, "dtype", np.dtype(object)), getattr(key, "shape", None)
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
         return key
     if dtype == np.uint32 and shape is not None and len(shape) == 1:
         return jax.random.wrap_key_data(key)

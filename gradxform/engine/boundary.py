@@ -98,7 +98,9 @@ def _update(
         for path, leaf in layout.leaves.items():
             if leaf is not None:
                 step = updates[path] if path in updates else jnp.zeros_like(leaf)
-                updates[path] = step.astype(jnp.promote_types(leaf.dtype, floats.get(path, leaf).dtype))
+                updates[path] = step.astype(
+                    jnp.promote_types(leaf.dtype, floats.get(path, leaf).dtype)
+                )
     return layout.build(updates), state
 
 

@@ -36,13 +36,15 @@ def check_gradients(grads: Layout, params: Layout, noun: str) -> None:
                 f"Give them the structure of the parameters, with None where there is no {noun}."
             )
     for path, grad in grads.leaves.items():
-        param: Any = params.leaves.get(path)
-        if grad is not None and path not in params.leaves:
+        if grad is None:
+            continue
+        if path not in params.leaves:
             raise ValueError(
                 f"The parameters lack {describe(path)}, which the {noun}s have. "
                 f"{near_paths(path, params.leaves)} Give both trees the same structure."
             )
-        if grad is None or not is_float(param):
+        param = params.leaves[path]
+        if not is_float(param):
             continue
         if _fails(chex.assert_equal_shape, [grad, param]):
             raise ValueError(

@@ -24,7 +24,8 @@ def run_if(condition: jax.Array, function: Callable[[T], T], carry: T) -> T:
         return same_types(carry) if condition else carry
     leaves, structure = jax.tree.flatten(carry)
     traced = jax.make_jaxpr(same_types)(carry)  # what `function` closes over becomes `consts`
-    return structure.unflatten(_loop_once(traced.jaxpr, condition, list(traced.consts), leaves))
+    leaves = _loop_once(traced.jaxpr, condition, list(traced.consts), leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -45,8 +45,24 @@ class Foreign(Stage):
             updates, inner = step(carry)
         else:
             updates, inner = run_if(context.active, step, carry)
+        if context.layout.leaves.keys() - grads.keys():
+            inner = _keep_idle_slots(inner, state.inner, grads, context.layout)
         steps = context.commit(optax.safe_increment(state.steps), state.steps)
         return only(Layout.of(updates).leaves, grads), OptaxState(steps, inner)
+
+
+def _keep_idle_slots(new: Any, old: Any, grads: Leaves, layout: Layout) -> Any:
+    """In each part of the state that is shaped like the tree, restore leaves with no gradient."""
+
+    def is_slot(node: Any) -> bool:
+        return Layout.of(node).structure == layout.structure
+
+    def keep(old: Any, new: Any) -> Any:
+        if not is_slot(old):
+            return new
+        return layout.build(Layout.of(old).leaves | only(Layout.of(new).leaves, grads))
+
+    return jax.tree.map(keep, old, new, is_leaf=is_slot)
 
 
 def _tree(leaves: Leaves, layout: Layout) -> Any:

@@ -22,8 +22,8 @@ def init_leaf(rule: Rule, param: jax.Array) -> StoredSlots:
     storage, stored = format_for(param, rule.storage_bits), {}
     for name, slot in rule.slots.items():
         initial = jnp.asarray(slot.initial, jnp.finfo(working_dtype(param)).dtype)
-        to_nearest = jnp.uint32(2**31)
-        data, scale = storage.pack(initial, storage.dtype(param, slot.nonnegative), to_nearest)
+        dtype, to_nearest = storage.dtype(param, slot.nonnegative), jnp.uint32(2**31)
+        data, scale = storage.pack(initial, initial, dtype, to_nearest)
         scale = None if scale is None else scalar_beside(param, scale)
         stored[name] = Stored(full_like(param, data), scale)
     return stored
@@ -35,19 +35,17 @@ def update_leaf(
     grad: jax.Array,
     param: jax.Array | None,
     leaf_seed: random.Seed,
-    rounding_seed: random.Seed | None,
     active: jax.Array | None,
 ) -> tuple[jax.Array, list[StoredSlots]]:
     """Pass a gradient through some rules. Where `active` is false, their slots do not change."""
     dtype = working_dtype(grad) if param is None else working_dtype(grad, param)
     grad, param = grad.astype(dtype), None if param is None else param.astype(dtype)
-    rounding_seed = rounding_seed and random.combine(rounding_seed, leaf_seed)
     new_slots = []
     for rule, step, stored in program:
         rule, step = _cast_floats((rule, step), jnp.finfo(dtype).dtype)
-        step = step._replace(seed=step.seed and random.combine(step.seed, leaf_seed))
+        step = step._replace(seed=None if step.seed is None else step.seed + leaf_seed)
         gate = step.count >= 0 if active is None else active
-        slots = LiveSlots(rule, dict(stored), grad, rounding_seed, gate)
+        slots = LiveSlots(rule, dict(stored), grad, step.count, gate)
         if any(slot.nonnegative for slot in rule.slots.values()):
             grad = keep_squarable(grad)
         result = rule.update(grad, slots, param, step)
@@ -67,9 +65,10 @@ class LiveSlots(MutableMapping[str, jax.Array]):
     """
 
     def __init__(
-        self, rule: Rule, stored: StoredSlots, grad: jax.Array, seed: Any, active: jax.Array
+        self, rule: Rule, stored: StoredSlots, grad: jax.Array, count: Any, active: jax.Array
     ) -> None:
-        self.rule, self.stored, self.grad, self.seed, self.active = rule, stored, grad, seed, active
+        self.rule, self.stored, self.grad = rule, stored, grad
+        self.count, self.active = count, active
         self.storage = format_for(grad, rule.storage_bits)
 
     def __getitem__(self, name: str) -> jax.Array:
@@ -81,8 +80,8 @@ class LiveSlots(MutableMapping[str, jax.Array]):
         if self.rule.slots[name].nonnegative:  # an infinite gradient must not pass for a large one
             value = jnp.where(jnp.isfinite(self.grad), value, jnp.nan)
         if not isinstance(self.storage, Full):
-            dither = random.random_bits(random.combine(self.seed, random.name_seed(name)), value)
-        new = self.storage.pack(value, old.data.dtype, dither)
+            dither = random.even_bits(self.count, name, value)
+        new = self.storage.pack(value, self[name], old.data.dtype, dither)
         self.stored[name] = jax.tree.map(lambda a, b: jnp.where(self.active, a, b), new, old)
 
     def __delitem__(self, name: str) -> None:

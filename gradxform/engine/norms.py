@@ -1,12 +1,15 @@
 """The Euclidean norm of many arrays, free of overflow and underflow."""
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from gradxform.engine.control import run_if
 from gradxform.engine.devices import across_shards
 from gradxform.engine.layout import PyTree
 from gradxform.engine.numerics import abs_sq, is_float, safe_sqrt, widen, working_dtype
@@ -21,17 +24,20 @@ class ScaledNorm(NamedTuple):
 
 @jax.jit
 def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
-    """Read the arrays once, and a second time only if their squares leave the dtype's range."""
+    """Sum the squares, or those of rescaled arrays if the plain ones leave the dtype's range."""
     info = jnp.finfo(working_dtype(*arrays))
+    jump, zero = (np.array(x, info.dtype) for x in (2.0 ** (info.maxexp * 5 // 8), 0))
 
-    def sum_of_squares(scale: jax.Array | None = None) -> jax.Array:
-        sums = [_sum_of_squares(array, scale).astype(info.dtype) for array in arrays]
-        return jnp.sum(jnp.array(sums, info.dtype))
+    def rescaled(scale: Any) -> jax.Array:
+        return functools.reduce(lambda total, x: _add_squares(total, x, scale), arrays, zero)
 
-    total = sum_of_squares()
-    jump = jnp.array(2.0 ** (info.maxexp * 5 // 8), info.dtype)
-    scale = jnp.where(total > info.max, 1 / jump, jnp.where(total < 1 / jump, jump, 1))
-    total = lax.cond(scale == 1, lambda: total, lambda: sum_of_squares(scale))
+    total = jnp.sum(jnp.array([_sum_of_squares(x) for x in arrays], info.dtype))
+    large, small = total > info.max, total < 1 / jump
+    scale = jnp.where(large, 1 / jump, jnp.where(small, jump, 1))
+    if jax.default_backend() == "cpu":  # here each sum reads the arrays, and a branch is free
+        total = run_if(large | small, lambda _: rescaled(scale), total)
+    else:  # here sums can share one read, and a branch waits for the host
+        total = jnp.where(large, rescaled(1 / jump), jnp.where(small, rescaled(jump), total))
     return ScaledNorm(safe_sqrt(total), scale)
 
 
@@ -47,6 +53,12 @@ def global_norm(tree: PyTree) -> jax.Array:
 
 
 @jax.jit
-def _sum_of_squares(x: jax.Array, scale: jax.Array | None) -> jax.Array:
-    x = widen(x) if scale is None else widen(x) * scale.astype(working_dtype(x, scale))
-    return across_shards(lax.psum, jnp.sum(abs_sq(x)))
+def _sum_of_squares(x: jax.Array) -> jax.Array:
+    return across_shards(lax.psum, jnp.sum(abs_sq(widen(x))))
+
+
+@jax.jit
+def _add_squares(total: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
+    # XLA:CPU writes a scalar out in full if two arrays of one shape use it, so each gets its own.
+    scale = jnp.where(total < 0, total, scale)
+    return total + _sum_of_squares(x * scale)

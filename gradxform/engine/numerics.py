@@ -70,3 +70,18 @@ def keep_squarable(x: jax.Array) -> jax.Array:
     """Hold `x` where its square is finite."""
     largest = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2)
     return per_part(lambda part: jnp.clip(part, -largest, largest), x)
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """The bits of a float32, as an int32."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    """The float32 with these bits."""
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def significand(x: jax.Array) -> jax.Array:
+    """The magnitude of float32 `x` over the power of two that brings it into [1, 2)."""
+    return from_bits(to_bits(x) & 0x7FFFFF | 0x3F800000)

@@ -79,7 +79,6 @@ class _Run:
         self.queue: list[tuple[Rule, Step, dict[str, str], Leaves]] = []
         self.old: dict[str, Layout] = {}
         self.new: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
-        self.rounding_seed: random.Seed | None = None
 
     def add(self, rule: Rule, fields: dict[str, str]) -> Any:
         """Queue a rule, and return what it prepared for the whole tree."""
@@ -93,8 +92,6 @@ class _Run:
             dtypes = lambda leaf: format_for(leaf, rule.storage_bits).dtypes  # noqa: E731
             check_slot(field, self.old[field], leaves, self.context.layout, dtypes)
         count = jnp.asarray(self.state.count)
-        if rule.storage_bits < 32 and self.rounding_seed is None:
-            self.rounding_seed = random.step_seed(count)
 
         def incoming() -> list[jax.Array]:
             self.flush()
@@ -133,7 +130,6 @@ class _Run:
             self.grads[path],
             (self.context.params or {}).get(path),
             random.name_seed(path),
-            self.rounding_seed,
             self.context.active_and(self.context.active_leaves.get(path)),
         )
         for (_, _, fields), stored in zip(queue, results, strict=True):

@@ -16,65 +16,67 @@ import numpy as np
 from jax import lax
 
 from gradxform.engine.devices import require_whole
+from gradxform.engine.numerics import significand, to_bits
 
-Seed = tuple[Any, Any]  # two uint32 scalars
+Seed = Any  # uint32[2]. A scalar would be compiled into each leaf's kernel, and make it distinct.
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
+_PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic ratio
 
-# Minimax fits. log2(1 + m) = m + m (1 - m) P(m) on [0, 1], to 1.2e-4.
-_LOG2 = (0.43872572, -0.23905818, 0.08213065)
-# The z with Pr(|Z| > z) = p is v P(v), where v = log2(1 - log2(p)), to 5.4e-5 for p >= 2**-31.
-_QUANTILE = (0.60262989, 0.06276186, 0.0086175, 0.00031738313, 0.00011918663)
+# Minimax fits, lowest power first. log2(m) - (m - 1) on [1, 2], to 9e-4.
+_LOG2 = (-1.1641725, 2.06470001, -1.05974814, 0.15922063)
+# The z with Pr(|Z| > z) = p is v P(v), where v = log2(1 - log2(p)), to 8e-4 for p >= 2**-31.
+_QUANTILE = (0.59721524, 0.07312603, 0.00242535, 0.00177926)
 
 
 def step_seed(count: Any, key_words: Any = ()) -> Seed:
     """The seed that all leaves share at one step. Rounding has no key."""
-    low = high = jnp.asarray(count).astype(jnp.uint32) * _GOLDEN
-    for word in (*key_words, np.uint32(1)):
-        low = _mix(low + word, high)
-        high = _mix(high + _GOLDEN, low)
-    return low, high
+    words = jnp.array([*key_words, jnp.asarray(count).astype(jnp.uint32), _GOLDEN], jnp.uint32)
+    salts = _PLASTIC * np.arange(1, 2 * len(words) + 1, dtype=np.uint32).reshape(2, -1)
+    # Ending in a sum keeps the compiler from repeating this work inside every leaf's kernel.
+    return jnp.sum(mix(mix(words[None] + salts, salts), salts), axis=1, dtype=jnp.uint32)
 
 
 def name_seed(name: str) -> Seed:
-    """The seed of a leaf's path, or of any other name."""
-    low, high = np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
-    return low, high
-
-
-def combine(first: Seed, second: Seed) -> Seed:
-    """A seed whose stream is unrelated to those of its parts."""
-    return first[0] + second[0], first[1] + second[1]
+    """The seed of a leaf's path, or of any other name. The sum of two seeds is a third."""
+    return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
 
 
 def random_bits(seed: Seed, like: jax.Array) -> jax.Array:
-    """Uniform uint32 values in the shape and sharding of `like`."""
+    """Uniform uint32 values in the shape and sharding of `like`. The high bits are the best."""
     offset, salt = seed
     if like.size > 2**32:  # the position wraps around, so each run of 2**31 gets its own salt
         run = (_position(like, np.float32) * 2.0**-31).astype(jnp.uint32)
-        salt = _mix(run, salt)
-    return _mix(_position(like, np.uint32) * _GOLDEN + offset, salt)
+        salt = mix(run, salt)
+    return mix(_position(like, np.uint32) * _GOLDEN + offset, salt)
+
+
+def even_bits(count: jax.Array, name: str, like: jax.Array) -> jax.Array:
+    """Uniform uint32 values that, for each element, cover the range evenly from step to step.
+
+    A value that should cross a gap in 100 steps of rounding then does so in about 100, where with
+    independent draws it may take 10 or 500.
+    """
+    stride, start = name_seed(name)
+    offset = start + count.astype(jnp.uint32) * _GOLDEN
+    return _position(like, np.uint32) * (stride | 1) + offset
 
 
 def normal(seed: Seed, like: jax.Array) -> jax.Array:
     """Standard normal values like `like`, at float32's resolution and within 6.3 deviations."""
     require_whole(like, "Noise")
     if jnp.iscomplexobj(like):
-        parts = (normal(combine(seed, name_seed(part)), like.real) for part in ("re", "im"))
+        parts = (normal(seed + name_seed(part), like.real) for part in ("re", "im"))
         return lax.complex(*parts) * math.sqrt(0.5)
-    bits = random_bits(seed, like)
-    tail = ((bits >> 1) | 1).astype(jnp.int32).astype(jnp.float32)  # 2**31 times a probability
-    v = _log2(32 - _log2(tail))
-    magnitude = v * _polynomial(_QUANTILE, v)
-    signed = lax.bitcast_convert_type(magnitude, jnp.uint32) ^ (bits << 31)
-    return lax.bitcast_convert_type(signed, jnp.float32).astype(like.dtype)
+    uniform = (random_bits(seed, like) | 1).astype(jnp.int32).astype(jnp.float32)  # ±2**31 p
+    v = _log2(-_log2(jnp.abs(uniform), minus=32))
+    return jnp.copysign(v * _polynomial(_QUANTILE, v), uniform).astype(like.dtype)
 
 
-def _mix(x: jax.Array, salt: jax.Array) -> jax.Array:
-    """MurmurHash3's finalizer, a bijection of `x`, with `salt` added between its two rounds."""
+def mix(x: jax.Array, salt: Any) -> jax.Array:
+    """A bijection of uint32 `x`: the two rounds of MurmurHash3's finalizer, with `salt` between."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B) + salt
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
 def _position(like: jax.Array, dtype: Any) -> jax.Array:
@@ -88,12 +90,13 @@ def _position(like: jax.Array, dtype: Any) -> jax.Array:
     return position
 
 
-def _log2(x: jax.Array) -> jax.Array:
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    m = (bits & 0x7FFFFF).astype(jnp.float32) * 2.0**-23
-    return ((bits >> 23) - 127).astype(jnp.float32) + m + m * (1 - m) * _polynomial(_LOG2, m)
+def _log2(x: jax.Array, minus: int = 0) -> jax.Array:
+    """A float's bits, read as an integer, are its logarithm but for a function of its significand."""
+    linear = (to_bits(x) - ((127 + minus) << 23)).astype(jnp.float32) * 2.0**-23
+    return linear + _polynomial(_LOG2, significand(x))
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
-    constant, *rest = coefficients
-    return constant + x * _polynomial(rest, x) if rest else constant
+    """Estrin's scheme, whose products do not wait for each other as those of Horner's do."""
+    a, b, c, d = coefficients
+    return (a + b * x) + (c + d * x) * (x * x)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.engine.random import Seed, combine, random_bits
+from gradxform.engine.random import Seed, random_bits
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -43,6 +43,6 @@ def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
 def representable_update(update: jax.Array, param: jax.Array, step: Seed, leaf: Seed) -> jax.Array:
     """An update, equal to `update` on average, that half-precision `param` can absorb exactly."""
     start, update = param.astype(jnp.float32), update.astype(jnp.float32)
-    dither = random_bits(combine(step, leaf), param)
+    dither = random_bits(step + leaf, param)
     end = round_stochastically(param.dtype, start + update, dither)
     return jnp.where(jnp.isinf(start), update, end - start)

@@ -18,7 +18,7 @@ class Settings:
     """
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, frozen=True, eq=False)  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, frozen=True, eq=False)
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def _flatten(self) -> tuple[list[Any], Any]:
@@ -41,8 +41,9 @@ class Settings:
         return other
 
     def __eq__(self, other: object) -> bool:
-        (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (self, other))
-        return structure == other_structure and all(map(_same, ours, theirs))
+        ours: Any = jax.tree.structure(self)
+        leaves = jax.tree.leaves(self), jax.tree.leaves(other)
+        return ours == jax.tree.structure(other) and all(map(_same, *leaves))
 
     def __hash__(self) -> int:
         return hash(type(self))

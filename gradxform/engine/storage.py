@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradxform.engine.devices import across_shards
-from gradxform.engine.numerics import saturate, working_dtype
+from gradxform.engine.numerics import from_bits, saturate, significand, to_bits, working_dtype
 from gradxform.engine.rounding import round_stochastically
 
 SMALLEST_COMPRESSED_LEAF = 256
@@ -17,7 +17,7 @@ class Stored(NamedTuple):
     """One slot of one leaf. Only the 8-bit format has a scale."""
 
     data: jax.Array
-    scale: jax.Array | None = None
+    scale: Any = None
 
 
 class Full:
@@ -29,7 +29,7 @@ class Full:
         dtype = working_dtype(param)
         return jnp.finfo(dtype).dtype if nonnegative else dtype
 
-    def pack(self, value: jax.Array, dtype: Any, dither: jax.Array | None) -> Stored:
+    def pack(self, value: jax.Array, old: jax.Array, dtype: Any, dither: Any) -> Stored:
         return Stored(saturate(value, dtype).astype(dtype))
 
     def unpack(self, stored: Stored) -> jax.Array:
@@ -47,12 +47,14 @@ class Half:
     def dtype(self, param: jax.Array, nonnegative: bool) -> Any:
         return jnp.uint16
 
-    def pack(self, value: jax.Array, dtype: Any, dither: Any) -> Stored:
+    def pack(self, value: jax.Array, old: jax.Array, dtype: Any, dither: Any) -> Stored:
         value = _no_derivative(saturate(value, jnp.bfloat16).astype(jnp.float32))
-        return Stored((_bits(round_stochastically(jnp.bfloat16, value, dither)) >> 16).astype(dtype))
+        return Stored(
+            (to_bits(round_stochastically(jnp.bfloat16, value, dither)) >> 16).astype(dtype)
+        )
 
     def unpack(self, stored: Stored) -> jax.Array:
-        return _from_bits(stored.data.astype(jnp.int32) << 16)
+        return from_bits(stored.data.astype(jnp.int32) << 16)
 
 
 class Byte:
@@ -70,15 +72,18 @@ class Byte:
     def dtype(self, param: jax.Array, nonnegative: bool) -> Any:
         return jnp.uint8 if nonnegative else jnp.int8
 
-    def pack(self, value: jax.Array, dtype: Any, dither: Any) -> Stored:
+    def pack(self, value: jax.Array, old: jax.Array, dtype: Any, dither: Any) -> Stored:
         top, knee_code, knee_bits = self._grid(dtype)
-        value = _no_derivative(saturate(value, jnp.float32).astype(jnp.float32))
-        magnitude = _bits(value) & 0x7FFFFFFF
+        value = _no_derivative(value.astype(jnp.float32))
+        magnitude = to_bits(value) & 0x7FFFFFFF
         largest = across_shards(lax.pmax, _largest(magnitude))
         exponent = jnp.clip((largest >> 23) + 1, 64, 254)
-        scale = jnp.where(largest > 0x7F800000, jnp.nan, _from_bits(exponent << 23))
+        scale = jnp.where(largest > 0x7F800000, jnp.nan, from_bits(exponent << 23))
 
-        above_knee = jnp.maximum(magnitude - ((exponent - 127) << 23), 0) - knee_bits
+        relative = magnitude - ((exponent - 127) << 23)
+        if dtype == jnp.uint8:
+            relative += _bend(value, old.astype(jnp.float32))
+        above_knee = jnp.maximum(relative, 0) - knee_bits
         tapered = jnp.maximum(above_knee, above_knee >> 2)
         code = ((tapered + (dither >> 12).astype(jnp.int32)) >> 20) + knee_code
         if dtype == jnp.uint8:
@@ -91,7 +96,7 @@ class Byte:
         code = stored.data.astype(jnp.int32)
         tapered = (jnp.abs(code) - knee_code) << 20
         bits = jnp.minimum(tapered, tapered << 2) + knee_bits
-        return _from_bits(jnp.where(code == 0, 0, bits | (code & -(2**31)))) * stored.scale
+        return from_bits(jnp.where(code == 0, 0, bits | (code & -(2**31)))) * stored.scale
 
     def _grid(self, dtype: Any) -> tuple[int, int, int]:
         """The code of 1.0, the code of the knee, and the knee's float32 bits."""
@@ -120,12 +125,14 @@ def _largest(x: jax.Array) -> jax.Array:
     return jnp.maximum(*pair)
 
 
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.int32)
+def _bend(new: jax.Array, old: jax.Array) -> jax.Array:
+    """What to add to a change in a float's bits to make it the change in its logarithm.
 
-
-def _from_bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.float32)
+    A steady decay then crosses every gap between codes in the same number of steps, as even dither
+    needs. Rounding the logarithm also leaves the mean of `1 / value`, a step's size, unbiased.
+    """
+    a, b = significand(new), significand(old)
+    return (0.346 * 2**23 * (a - b) * (3 - a - b)).astype(jnp.int32)
 
 
 @jax.custom_jvp

@@ -97,4 +97,4 @@ def as_stage(tx: Any) -> Stage:
             "Call the factory, as in `gx.adam(1e-3)`, and pass each transform as its own argument."
         )
     ours = isinstance(init, Init) and isinstance(update, Update) and init.stage is update.stage
-    return update.stage if ours else Foreign(tx)  # type: ignore[attr-defined]
+    return update.stage if ours else Foreign(tx)

@@ -69,7 +69,9 @@ class ScaleByAdadelta(Rule):
         slots["e_g"] = rho * slots["e_g"] + fresh
         slots["e_x"] = rho * slots["e_x"] + (slots["e_x"] + eps) * (fresh / (slots["e_g"] + eps))
         # The step's ratio, solved for in terms of the new e_x so that the old can be overwritten.
-        return grad * safe_sqrt(slots["e_x"] + rho * eps) * rsqrt(rho * (slots["e_g"] + eps) + fresh)
+        return (
+            grad * safe_sqrt(slots["e_x"] + rho * eps) * rsqrt(rho * (slots["e_g"] + eps) + fresh)
+        )
 
 
 def _root(x: Array, eps: Scalar, eps_in_sqrt: bool) -> Array:

@@ -88,20 +88,13 @@ def _iterate(x: Array, on_gram: bool) -> Array:
     # The largest singular value is at most ‖G²‖^¼, a far tighter bound than ‖x‖ itself.
     excess = safe_sqrt(_frobenius(square))
     gram, square = gram / excess, square / (excess * excess)
-    pending = None
-    for index, (a, b, c) in enumerate(_QUINTICS):
+    pending = []  # the factors that `x` has yet to be multiplied by
+    for index, (a, b, c) in enumerate(_QUINTICS, 1):
         factor = a * identity + b * gram + c * square
-        pending = (
-            factor * lax.rsqrt(size * excess)
-            if index == 0
-            else factor
-            if pending is None
-            else factor @ pending
-        )
-        last = index == len(_QUINTICS) - 1
-        if last or not on_gram:
-            x, pending = times(pending, x), None
-        if not last:
+        pending.append(factor * lax.rsqrt(size * excess) if index == 1 else factor)
+        if index == len(_QUINTICS) or not on_gram:
+            x, pending = times(functools.reduce(jnp.matmul, reversed(pending)), x), []
+        if index < len(_QUINTICS):
             gram = factor @ gram @ factor if on_gram else gram_of(x)
             square = gram @ gram
     return x
@@ -155,16 +148,13 @@ def _is_hidden(path: str) -> bool:
 
 
 def _as_axes(pair: Any) -> Axes:
-    sides = (
-        [side if isinstance(side, tuple | list) else (side,) for side in pair]
-        if isinstance(pair, tuple | list)
-        else []
+    if isinstance(pair, tuple | list) and len(pair) == 2:
+        inputs, outputs = (tuple(jax.tree.leaves(side)) for side in pair)
+        if inputs and outputs and all(type(axis) is int for axis in inputs + outputs):
+            return inputs, outputs
+    raise TypeError(
+        f"Each value of `axes` must be (inputs, outputs), such as ((0, 1, 2), 3), not {pair!r}."
     )
-    if len(sides) != 2 or not all(side and all(type(a) is int for a in side) for side in sides):
-        raise TypeError(
-            f"Each value of `axes` must be (inputs, outputs), such as ((0, 1, 2), 3), not {pair!r}."
-        )
-    return tuple(sides[0]), tuple(sides[1])
 
 
 def _check_axes(path: str, shape: tuple[int, ...], axes: Axes | None) -> None:
@@ -172,7 +162,7 @@ def _check_axes(path: str, shape: tuple[int, ...], axes: Axes | None) -> None:
     if axes is None and rank != 2:
         raise ValueError(
             f"Muon was given {describe(path)} of shape {shape}, which is no matrix. Leave it out "
-            f"of `matrices`, or name its input and output axes: axes={{'{path}': (inputs, outputs)}}."
+            f"of `matrices`, or name its axes: axes={{'{path}': (inputs, outputs)}}."
         )
     named = [axis for side in axes or () for axis in side]
     if len({axis % rank for axis in named if -rank <= axis < rank}) != len(named):

@@ -51,7 +51,7 @@ class GradientNoise(Rule):
 
 
 class ClipByGlobalNorm(Rule):
-    """Multiply by `min(1, max_norm / ‖grads‖)`, as two factors since their product may underflow."""
+    """Multiply by `min(1, max_norm / ‖grads‖)`, in two factors whose product may underflow."""
 
     max_norm: Limit
 
