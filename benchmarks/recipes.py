@@ -22,6 +22,23 @@ def by_name(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: str(path[-1].key == "bias"), params)
 
 
+def optax_muon(learning_rate: Any) -> Any:
+    """optax's Muon, on the same leaves as ours and with the same size of step."""
+
+    def matrices(params: Any) -> Any:
+        chosen = gx.muon_matrices(params)
+
+        def axes(path: Any, _: Any) -> Any:
+            is_matrix = jax.tree_util.keystr(path, simple=True, separator="/") in chosen
+            return optax.contrib.MuonDimensionNumbers() if is_matrix else None
+
+        return jax.tree.map_with_path(axes, params)
+
+    return optax.contrib.muon(
+        learning_rate, muon_weight_dimension_numbers=matrices, consistent_rms=0.2
+    )
+
+
 clipped = Recipe(
     gx.chain(gx.clip_by_global_norm(1.0), gx.adamw(LR)),
     optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(LR)),
@@ -42,14 +59,7 @@ RECIPES = {
     "adamw-16bit": Recipe(gx.compress(gx.adamw(LR), 16), optax.adamw(LR)),
     "adamw-8bit": Recipe(gx.compress(gx.adamw(LR), 8), optax.adamw(LR)),
     "adamw-bf16": Recipe(gx.compress(gx.adamw(LR), 16), optax.adamw(LR), dtype=jnp.bfloat16),
-    "muon": Recipe(
-        gx.muon(LR),
-        optax.contrib.muon(
-            LR,
-            muon_weight_dimension_numbers=lambda params: muon_axes(params),
-            consistent_rms=0.2,
-        ),
-    ),
+    "muon": Recipe(gx.muon(LR), optax_muon(LR)),
     "sgd": Recipe(gx.sgd(LR), optax.sgd(LR)),
     "momentum": Recipe(gx.momentum(LR), optax.sgd(LR, 0.9)),
     "nesterov": Recipe(gx.nesterov(LR), optax.sgd(LR, 0.9, nesterov=True)),
@@ -78,14 +88,3 @@ RECIPES = {
         optax.partition({"True": optax.set_to_zero(), "False": optax.adamw(LR)}, by_name),
     ),
 }
-
-
-def muon_axes(params: Any) -> Any:
-    """Tell optax's Muon to orthogonalize the same leaves as ours."""
-    chosen = gx.muon_matrices(params)
-
-    def axes(path: Any, _: Any) -> Any:
-        is_matrix = jax.tree_util.keystr(path, simple=True, separator="/") in chosen
-        return optax.contrib.MuonDimensionNumbers() if is_matrix else None
-
-    return jax.tree.map_with_path(axes, params)

@@ -22,7 +22,7 @@ def mlp() -> Shapes:
     return {"hidden_0": dense(64, 64), "hidden_1": dense(64, 32), "head": dense(32, 10)}
 
 
-def transformer(width: int, layers: int, vocabulary: int) -> Shapes:
+def transformer(width: int, layers: int, vocabulary: int, context: int = 1024) -> Shapes:
     block = {
         "norm_0": norm(width),
         "qkv": dense(width, 3 * width),
@@ -31,7 +31,7 @@ def transformer(width: int, layers: int, vocabulary: int) -> Shapes:
         "up": dense(width, 4 * width),
         "down": dense(4 * width, width),
     }
-    ends = {"embed": (vocabulary, width), "position_embed": (1024, width), "norm": norm(width)}
+    ends = {"embed": (vocabulary, width), "position_embed": (context, width), "norm": norm(width)}
     return ends | {f"block_{index}": block for index in range(layers)}
 
 
@@ -60,11 +60,14 @@ TREES: dict[str, Callable[[], Shapes]] = {
 }
 
 
-def random_tree(name: str, seed: int, dtype: Any = jnp.float32) -> Any:
-    """Normal values of deviation 0.02 in the shapes of the tree `name`."""
+def fill(shapes: Shapes, make: Callable[[tuple[int, ...]], Any]) -> Any:
+    return jax.tree.map(make, shapes, is_leaf=lambda node: isinstance(node, tuple))
+
+
+def random_tree(shapes: Shapes, seed: int, dtype: Any = jnp.float32) -> Any:
+    """Normal values of deviation 0.02."""
     rng = np.random.default_rng(seed)
-    return jax.tree.map(
+    return fill(
+        shapes,
         lambda shape: jnp.array((0.02 * rng.standard_normal(shape, np.float32)).astype(dtype)),
-        TREES[name](),
-        is_leaf=lambda node: isinstance(node, tuple),
     )

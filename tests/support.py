@@ -1,11 +1,19 @@
 """The list of transforms that every contract is tested on, and small training loops."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import gradxform as gx
+
+ROOT = Path(__file__).parent.parent
 
 # Each takes one hyperparameter, so that contracts can batch it and differentiate by it.
 OPTIMIZERS = {
@@ -96,3 +104,32 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
 
 def assert_same(actual, expected):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
+
+
+def import_nnx():
+    """Flax 0.12.12's NNX does not import on JAX 0.12.2. Any other failure is ours to see."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if "cannot import name '_registry'" not in str(error):
+            raise
+        pytest.skip(f"flax.nnx does not import on this JAX: {error}")
+    return nnx
+
+
+def start_python(*arguments, cwd=ROOT):
+    """A new interpreter that can import the tests and the examples."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=cwd, env=environment, **pipes)
+
+
+def finish(process, code=0):
+    """Wait for a process to end with this exit code, and return what it printed."""
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == code, errors
+    return output

@@ -47,8 +47,8 @@ def global_norm(tree: PyTree) -> jax.Array:
     >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": 4.0}))
     5.0
     """
-    leaves = jax.tree.leaves(tree)
-    norm = scaled_norm([x for x in leaves if is_float(x) or isinstance(x, float | complex)])
+    leaves = [x for x in jax.tree.leaves(tree) if is_float(x) or isinstance(x, float | complex)]
+    norm = scaled_norm([jnp.asarray(x) for x in leaves])
     return norm.value / norm.scale
 
 

@@ -46,9 +46,9 @@ def random_bits(seed: Seed, like: jax.Array) -> jax.Array:
     """Uniform uint32 values in the shape and sharding of `like`. The high bits are the best."""
     offset, salt = seed
     if like.size > 2**32:  # the position wraps around, so each run of 2**31 gets its own salt
-        run = (_position(like, np.float32) * 2.0**-31).astype(jnp.uint32)
+        run = _position(like, np.float32(2.0**-31)).astype(jnp.uint32)
         salt = mix(run, salt)
-    return mix(_position(like, np.uint32) * _GOLDEN + offset, salt)
+    return mix(_position(like, _GOLDEN) + offset, salt)
 
 
 def even_bits(count: jax.Array, name: str, like: jax.Array) -> jax.Array:
@@ -59,7 +59,7 @@ def even_bits(count: jax.Array, name: str, like: jax.Array) -> jax.Array:
     """
     stride, start = name_seed(name)
     offset = start + count.astype(jnp.uint32) * _GOLDEN
-    return _position(like, np.uint32) * (stride | 1) + offset
+    return _position(like, stride | 1) + offset
 
 
 def normal(seed: Seed, like: jax.Array) -> jax.Array:
@@ -79,19 +79,20 @@ def mix(x: jax.Array, salt: Any) -> jax.Array:
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
-def _position(like: jax.Array, dtype: Any) -> jax.Array:
-    """Each element's row-major index, made without a reshape, which a mesh would gather."""
-    position = jnp.zeros((), dtype)
+def _position(like: jax.Array, stride: Any) -> jax.Array:
+    """`stride` times each element's row-major index, without a reshape that a mesh would gather."""
+    position = jnp.zeros((), stride.dtype)
     sharding = jax.typeof(like).sharding
     explicit = sharding if any(sharding.spec) else None
-    for axis, size in enumerate(like.shape):
-        index = lax.broadcasted_iota(dtype, like.shape, axis, out_sharding=explicit)
-        position = position * np.int64(size).astype(dtype) + index
+    for axis in range(like.ndim):
+        index = lax.broadcasted_iota(stride.dtype, like.shape, axis, out_sharding=explicit)
+        elements = np.array(math.prod(like.shape[axis + 1 :])).astype(stride.dtype)
+        position += index * np.multiply(stride, elements)
     return position
 
 
 def _log2(x: jax.Array, minus: int = 0) -> jax.Array:
-    """A float's bits, read as an integer, are its logarithm but for a function of its significand."""
+    """A float's bits, as an integer, are its logarithm but for a function of the significand."""
     linear = (to_bits(x) - ((127 + minus) << 23)).astype(jnp.float32) * 2.0**-23
     return linear + _polynomial(_LOG2, significand(x))
 

@@ -80,10 +80,9 @@ class Byte:
         exponent = jnp.clip((largest >> 23) + 1, 64, 254)
         scale = jnp.where(largest > 0x7F800000, jnp.nan, from_bits(exponent << 23))
 
-        relative = magnitude - ((exponent - 127) << 23)
+        above_knee = magnitude - (((exponent - 127) << 23) + knee_bits)
         if dtype == jnp.uint8:
-            relative += _bend(value, old.astype(jnp.float32))
-        above_knee = jnp.maximum(relative, 0) - knee_bits
+            above_knee += _bend(value, old.astype(jnp.float32))
         tapered = jnp.maximum(above_knee, above_knee >> 2)
         code = ((tapered + (dither >> 12).astype(jnp.int32)) >> 20) + knee_code
         if dtype == jnp.uint8:
@@ -120,6 +119,8 @@ def format_for(leaf: jax.Array, bits: int) -> Format:
 
 def _largest(x: jax.Array) -> jax.Array:
     """The maximum. XLA:CPU would write `x` to memory for a plain one, but fuses a pair of them."""
+    if jax.default_backend() != "cpu" or jax.typeof(x).sharding.mesh.size > 1:
+        return jnp.max(x)  # a mesh would gather its devices' pairs
     zero = jnp.zeros((), x.dtype)
     pair = lax.reduce((x, x), (zero, zero), lambda a, b: jax.tree.map(lax.max, a, b), range(x.ndim))
     return jnp.maximum(*pair)
@@ -132,7 +133,7 @@ def _bend(new: jax.Array, old: jax.Array) -> jax.Array:
     needs. Rounding the logarithm also leaves the mean of `1 / value`, a step's size, unbiased.
     """
     a, b = significand(new), significand(old)
-    return (0.346 * 2**23 * (a - b) * (3 - a - b)).astype(jnp.int32)
+    return to_bits(1.5 + 0.346 * (a - b) * (3 - a - b)) - to_bits(jnp.float32(1.5))
 
 
 @jax.custom_jvp

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key
+from gradxform.engine.random import mix
 from gradxform.study.trees import as_examples, take
 
 
@@ -28,17 +29,14 @@ def bootstrap(key: ArrayLike, data: Any) -> Any:
 def shuffle(key: jax.Array, size: int, draw: ArrayLike) -> jax.Array:
     """Return a random order of `range(size)`, a new one for each integer `draw`.
 
-    This sorts by a keyed hash of the position, made of rounds of MurmurHash3's finalizer. Each
-    round is one-to-one, so there are no ties. It compiles to one kernel and a sort, where
-    `jax.random.permutation` is a large part of a small model's compilation time on a CPU.
+    This sorts by a keyed hash of the position, which is one-to-one, so there are no ties. It
+    compiles to one kernel and a sort, where `jax.random.permutation` is a large part of a small
+    model's compilation time on a CPU.
     """
     ranks = jnp.arange(size, dtype=jnp.uint32)
     words = jax.random.key_data(key)
     for word in (*words, jnp.asarray(draw).astype(jnp.uint32), *words):
-        ranks ^= word
-        ranks = (ranks ^ (ranks >> 16)) * np.uint32(0x85EBCA6B)
-        ranks = (ranks ^ (ranks >> 13)) * np.uint32(0xC2B2AE35)
-        ranks ^= ranks >> 16
+        ranks = mix(ranks ^ word, word)
     return jnp.argsort(ranks, stable=False)
 
 

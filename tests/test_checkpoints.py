@@ -1,0 +1,79 @@
+"""Saving and resuming, through Orbax and `flax.serialization`."""
+
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+import gradxform as gx
+from tests.programs import checkpoints
+from tests.programs.checkpoints import advance, load, start
+from tests.support import (
+    ROOT,
+    assert_close,
+    assert_same,
+    at,
+    finish,
+    scan,
+    start_python,
+    step,
+    tree,
+)
+
+LIBRARIES = ["flax", "orbax"]
+
+
+def test_a_killed_run_resumes_bit_for_bit_in_another_process(tmp_path):
+    finish(start_python(checkpoints.__file__, tmp_path), -signal.SIGKILL)
+    for library in LIBRARIES:
+        for name, run in load(tmp_path, library).items():
+            assert_same(advance(name, run, range(3, 6)), advance(name, start(name), range(6)))
+
+
+@pytest.mark.parametrize(
+    "folder", sorted((ROOT / "tests/checkpoints").iterdir()), ids=lambda path: path.name
+)
+def test_released_state_loads_whole_and_continues(folder):
+    """Rounding may fall the other way on another compiler, so rounded runs get some room."""
+    saved = serialization.msgpack_restore((folder / "flax.msgpack").read_bytes())
+    for library in LIBRARIES:
+        runs = load(folder, library)
+        assert_same(serialization.to_state_dict(runs), saved)
+        for name, run in runs.items():
+            ends = advance(name, run, range(3, 6)), advance(name, start(name), range(6))
+            new, expected = (jax.tree.map(np.float32, end["params"]) for end in ends)
+            rounded = name in ("16bit", "8bit", "bfloat16")
+            errors = jax.tree.map(lambda a, b: np.abs(a - b).mean(), new, expected)
+            assert max(jax.tree.leaves(errors)) < (1e-4 if rounded else 1e-5)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_adams_state_loads_after_adding_clipping_noise_decay_and_a_schedule(library, tmp_path):
+    grads = tree(1, steps=(3,))
+    params, state = scan(gx.adam(0.01), tree(0), at(grads, slice(2)))
+    extras = gx.clip_by_global_norm(1e9), gx.gradient_noise(0.0, key=0)
+    tx = gx.chain(*extras, gx.adamw(optax.constant_schedule(0.01), weight_decay=0.0))
+    if library == "flax":
+        state = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
+    else:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "state", state)
+        state = ocp.StandardCheckpointer().restore(tmp_path / "state", tx.init(params))
+    assert_close(
+        step(tx, params, state, at(grads, 2))[0], scan(optax.adam(0.01), tree(0), grads)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "tx", [gx.adam(), gx.accumulate(gx.sgd(0.1), 2), gx.compress(gx.adam(), 8)], ids=repr
+)
+def test_slots_restored_in_the_wrong_shape_are_refused(tx):
+    saved = serialization.to_bytes(tx.init({"w": jnp.ones((256, 1))}))
+    params = {"w": jnp.ones((256, 4))}
+    with pytest.raises(ValueError, match=r"'w' has shape \(256, 1\).*\(256, 4\)"):
+        tx.update(params, serialization.from_bytes(tx.init(params), saved), params)

@@ -1,0 +1,52 @@
+"""Facts about the compiled step, which are what its speed rests on."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+import gradxform as gx
+from benchmarks.callers import step
+from benchmarks.recipes import RECIPES
+from benchmarks.trees import fill
+from tests.support import assert_close
+
+SHAPES = {"a": {"kernel": (512, 512), "bias": (512,)}, "b": (512, 512), "c": (3, 3, 128, 256)}
+
+
+def compiled(tx, shapes, dtype):
+    params = fill(shapes, lambda shape: jax.ShapeDtypeStruct(shape, dtype))
+    carry = params, jax.eval_shape(tx.init, params)
+    run = jax.jit(functools.partial(step, tx), donate_argnums=0)
+    return run.lower(carry, params).compile(), sum(x.size for x in jax.tree.leaves(params))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are facts about XLA:CPU")
+@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"muon"}))
+def test_no_scratch_and_no_copies(name):
+    program, size = compiled(RECIPES[name].ours, SHAPES, RECIPES[name].dtype)
+    assert program.memory_analysis().temp_size_in_bytes < 0.05 * size
+    assert not re.findall(r"\[\d[\d,]*\]\S* copy\(", program.as_text())
+
+
+def test_a_rule_is_traced_once_for_each_shape():
+    shapes = []
+
+    class Watched(gx.Rule):
+        def update(self, grad, slots, param, step):
+            shapes.append(grad.shape)
+            return grad
+
+    tx = gx.chain(gx.gradient_noise(0.1, key=0), Watched(), gx.adam())
+    compiled(tx, [(2,), (3,)] * 10, "float32")
+    assert sorted(shapes) == [(2,), (3,)]
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_the_norm_that_accelerators_run_is_right_and_has_no_branch(size, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.disable_jit():  # a cached trace would be the CPU's
+        program = jax.make_jaxpr(lambda tree: gx.global_norm(tree))([1.0, 1.0])
+        assert_close(gx.global_norm([3.0 * size, 4.0 * size]), 5 * size, atol=0)
+    assert not re.search("while|cond", str(program))
