@@ -48,7 +48,7 @@ def with_gradxform(train: Arrays, test: Arrays) -> tuple[float, float]:
         return 1 - digits.accuracy(params, data)
 
     search = study.cross_validate(
-        learn, error, train, {"rate": RATES}, folds=FOLDS, stratify=train[1], key=0
+        learn, error, train, {"rate": RATES}, folds=FOLDS, stratify=train[1], key=0, chunk_size=40
     )
     return 1 - np.asarray(search.losses).min(), float(jax.jit(digits.accuracy)(search.model, test))
 

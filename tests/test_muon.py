@@ -88,3 +88,11 @@ def test_named_axes_tell_a_convolution_from_stacked_layers():
 def test_bad_axes(settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gx.muon(0.1, **settings).init({"w": jnp.ones((2, 2, 2))})
+
+
+def test_a_large_matrix_takes_the_same_steps_as_its_small_twin():
+    """Padding with zeros changes only the factor `√max(m, n)`."""
+    small = np.float32(np.random.default_rng(0).normal(size=(32, 128)))
+    large = np.pad(small, [(0, 224), (0, 384)])
+    assert_close(direction(large)[:32, :128], 2 * direction(small), atol=1e-3)
+    assert not direction(0 * large).any()

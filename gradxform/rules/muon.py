@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradxform.engine.control import run_if
 from gradxform.engine.devices import require_whole
 from gradxform.engine.layout import Layout, describe
 from gradxform.engine.masks import Mask, Pattern, as_mask
@@ -57,16 +58,19 @@ class Orthogonalize(Rule):
 
 def orthogonalize(x: Array) -> Array:
     """Bring the singular values of a matrix, or a stack of them, near 1."""
-    x = x / _positive(jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True))
-    if max(x.shape[-2:]) < 1.5 * min(x.shape[-2:]):
-        return _iterate(x, on_gram=False)
-    # Staying with the Gram matrix saves work but squares the condition number, which is too much
-    # for the reduced precision that accelerators multiply in.
-    return lax.platform_dependent(
-        x,
-        cpu=functools.partial(_iterate, on_gram=True),
-        default=functools.partial(_iterate, on_gram=False),
-    )
+    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
+
+    def iterate(x: Array, on_gram: bool = False) -> Array:
+        return _iterate(x / _positive(largest), on_gram)
+
+    def on_cpu(x: Array) -> Array:
+        # Staying with the Gram matrix saves work but squares the condition number, which is too
+        # much for the reduced precision that accelerators multiply in.
+        run = functools.partial(iterate, on_gram=max(x.shape[-2:]) >= 1.5 * min(x.shape[-2:]))
+        # Inside a branch, large leaves take turns with one block of scratch memory.
+        return run_if(jnp.any(largest != 0), run, x) if x.size >= 2**17 else run(x)
+
+    return lax.platform_dependent(x, cpu=on_cpu, default=iterate)
 
 
 def _iterate(x: Array, on_gram: bool) -> Array:
@@ -82,26 +86,20 @@ def _iterate(x: Array, on_gram: bool) -> Array:
     gram = gram_of(x)
     identity = jnp.eye(gram.shape[-1], dtype=x.dtype)
     identity = lax.expand_dims(identity, range(x.ndim - 2))
-    size = _frobenius(gram)
-    gram = gram / size
     square = gram @ gram
     # The largest singular value is at most ‖G²‖^¼, a far tighter bound than ‖x‖ itself.
-    excess = safe_sqrt(_frobenius(square))
-    gram, square = gram / excess, square / (excess * excess)
+    shrink = lax.rsqrt(_positive(safe_sqrt(jnp.sum(abs_sq(square), (-2, -1), keepdims=True))))
+    gram, square = gram * shrink, square * (shrink * shrink)
     pending = []  # the factors that `x` has yet to be multiplied by
     for index, (a, b, c) in enumerate(_QUINTICS, 1):
         factor = a * identity + b * gram + c * square
-        pending.append(factor * lax.rsqrt(size * excess) if index == 1 else factor)
+        pending.append(factor * jnp.sqrt(shrink) if index == 1 else factor)
         if index == len(_QUINTICS) or not on_gram:
             x, pending = times(functools.reduce(jnp.matmul, reversed(pending)), x), []
         if index < len(_QUINTICS):
             gram = factor @ gram @ factor if on_gram else gram_of(x)
             square = gram @ gram
     return x
-
-
-def _frobenius(x: Array) -> Array:
-    return _positive(safe_sqrt(jnp.sum(abs_sq(x), axis=(-2, -1), keepdims=True)))
 
 
 def _positive(divisor: Array) -> Array:
