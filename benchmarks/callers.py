@@ -44,6 +44,10 @@ class Runner:
 DONATE = {"donate_argnums": 0}
 
 
+def stacked(tree: Any, copies: int) -> Any:
+    return jax.tree.map(lambda x: jnp.stack([x] * copies), tree)
+
+
 def donated(tx: Any, params: Any, grads: Any) -> Runner:
     return Runner(functools.partial(step, tx), (params, tx.init(params)), grads, DONATE)
 
@@ -59,21 +63,16 @@ def eager(tx: Any, params: Any, grads: Any) -> Runner:
 
 
 def scanned(tx: Any, params: Any, grads: Any) -> Runner:
-    """Several steps in one call. The gradients change, so that nothing can leave the loop."""
+    """Several steps in one call, each with its own gradients."""
 
-    def steps(carry: Any, grads: Any) -> Any:
-        def body(loop: Any, factor: jax.Array) -> Any:
-            carry, grads = loop
-            return (step(tx, carry, grads), jax.tree.map(lambda g: factor * g, grads)), None
+    def steps(carry: Any, stack: Any) -> Any:
+        return jax.lax.scan(lambda carry, grads: (step(tx, carry, grads), None), carry, stack)[0]
 
-        factors = jnp.linspace(0.9, 1.1, SCAN_STEPS, dtype=jax.tree.leaves(grads)[0].dtype)
-        return jax.lax.scan(body, (carry, grads), factors)[0][0]
-
-    return Runner(steps, (params, tx.init(params)), grads, DONATE)
+    return Runner(steps, (params, tx.init(params)), stacked(grads, SCAN_STEPS), DONATE)
 
 
 def vmapped(tx: Any, params: Any, grads: Any) -> Runner:
-    params, grads = jax.tree.map(lambda x: jnp.stack([x] * BATCH), (params, grads))
+    params, grads = stacked((params, grads), BATCH)
     carry = params, jax.vmap(tx.init)(params)
     return Runner(jax.vmap(functools.partial(step, tx)), carry, grads, DONATE)
 

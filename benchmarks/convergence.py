@@ -1,4 +1,4 @@
-"""Steps and time to a fixed validation loss, for Muon and AdamW: `python -m benchmarks.convergence`.
+"""Muon and AdamW race to a fixed validation loss: `python -m benchmarks.convergence`.
 
 Each optimizer tries the same rates on one seed, and its best then runs on three others.
 """

@@ -18,7 +18,7 @@ CONTEXT, BATCH, HEADS, VOCABULARY = 64, 16, 4, 128
 
 @functools.cache
 def corpus() -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation characters. The manual repeats whole paragraphs; each is used once."""
+    """Training and validation characters. Paragraphs that the manual repeats are used once."""
     paragraphs = list(dict.fromkeys(p for text in topics.values() for p in text.split("\n\n")))
     parts = [p for i, p in enumerate(paragraphs) if i % 10], paragraphs[::10]
     texts = ("\n".join(" ".join(paragraph.split()) for paragraph in part) for part in parts)

@@ -1,4 +1,4 @@
-"""A whole step of a 19M transformer, backward pass included: `python -m benchmarks.training_step`."""
+"""Forward, backward and update for a 19M transformer: `python -m benchmarks.training_step`."""
 
 import functools
 

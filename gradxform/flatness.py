@@ -34,9 +34,7 @@ def sam(
     def value_and_sam_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, grads = value_and_grad(params, *args, **kwargs)
         uphill = _unit(jax.tree.map(lambda g: widen(g).conj(), grads))
-        worst = jax.tree.map(
-            lambda p, u: widen(jnp.asarray(p)) + jnp.asarray(rho, u.dtype) * u, params, uphill
-        )
+        worst = jax.tree.map(lambda p, u: widen(p) + jnp.asarray(rho, u.dtype) * u, params, uphill)
         _, worst_grads = value_and_grad(worst, *args, **kwargs)
         return value, optax.tree.cast_like(worst_grads, grads)
 
@@ -61,7 +59,7 @@ def sharpness(
     check_count("iterations", iterations)
     leaves, structure = jax.tree.flatten(params)
     floats = {
-        i: widen(jnp.asarray(leaf))
+        i: widen(leaf)
         for i, leaf in enumerate(leaves)
         if is_float(leaf) or isinstance(leaf, float | complex)
     }

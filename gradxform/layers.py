@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_count, check_number
+from gradxform.engine.numerics import widen
 
 __all__ = ["batch_norm", "dropout", "init_batch_norm"]
 
@@ -101,5 +102,5 @@ def batch_norm(
 def _widen(x: ArrayLike) -> tuple[jax.Array, jnp.dtype]:
     """Return `x` in at least float32, and the dtype that the result should have."""
     x = jnp.asarray(x)
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = widen(x)
     return wide, x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else wide.dtype

@@ -13,21 +13,32 @@ from benchmarks.trees import fill
 from tests.support import assert_close
 
 SHAPES = {"a": {"kernel": (512, 512), "bias": (512,)}, "b": (512, 512), "c": (3, 3, 128, 256)}
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are facts about XLA:CPU")
 
 
-def compiled(tx, shapes, dtype):
+def compiled(tx, shapes, dtype, step=step):
     params = fill(shapes, lambda shape: jax.ShapeDtypeStruct(shape, dtype))
     carry = params, jax.eval_shape(tx.init, params)
     run = jax.jit(functools.partial(step, tx), donate_argnums=0)
     return run.lower(carry, params).compile(), sum(x.size for x in jax.tree.leaves(params))
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are facts about XLA:CPU")
+@on_cpu
 @pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"muon"}))
 def test_no_scratch_and_no_copies(name):
     program, size = compiled(RECIPES[name].ours, SHAPES, RECIPES[name].dtype)
     assert program.memory_analysis().temp_size_in_bytes < 0.05 * size
     assert not re.findall(r"\[\d[\d,]*\]\S* copy\(", program.as_text())
+
+
+@on_cpu
+@pytest.mark.parametrize("name", ["clip+noise+adamw", "adamw-8bit", "adamw-bf16"])
+def test_a_loop_keeps_no_random_bits_in_memory(name):
+    def loop(tx, carry, grads):
+        return jax.lax.fori_loop(0, 9, lambda _, carry: step(tx, carry, grads), carry)
+
+    program, _ = compiled(RECIPES[name].ours, [(512, 512), (2**18,)], RECIPES[name].dtype, loop)
+    assert not re.findall(r"= u32\[(512,512|262144)\]\S* fusion\(", program.as_text())
 
 
 def test_a_rule_is_traced_once_for_each_shape():

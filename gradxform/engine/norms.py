@@ -28,7 +28,7 @@ def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
     info = jnp.finfo(working_dtype(*arrays))
     jump, zero = (np.array(x, info.dtype) for x in (2.0 ** (info.maxexp * 5 // 8), 0))
 
-    def rescaled(scale: Any) -> jax.Array:
+    def rescaled(scale: Any) -> Any:
         return functools.reduce(lambda total, x: _add_squares(total, x, scale), arrays, zero)
 
     total = jnp.sum(jnp.array([_sum_of_squares(x) for x in arrays], info.dtype))

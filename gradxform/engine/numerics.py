@@ -50,9 +50,10 @@ def working_dtype(*arrays: jax.Array) -> jnp.dtype:
         return jnp.result_type(jnp.float32, *(array.dtype for array in arrays))
 
 
-def widen(x: jax.Array) -> jax.Array:
-    """The same values in at least float32."""
-    return x.astype(jnp.float32) if is_half(x) else x
+def widen(x: Any) -> jax.Array:
+    """The same values as an array of at least float32."""
+    x = jnp.asarray(x)
+    return x.astype(working_dtype(x))
 
 
 def per_part(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

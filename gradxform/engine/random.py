@@ -46,9 +46,9 @@ def random_bits(seed: Seed, like: jax.Array) -> jax.Array:
     """Uniform uint32 values in the shape and sharding of `like`. The high bits are the best."""
     offset, salt = seed
     if like.size > 2**32:  # the position wraps around, so each run of 2**31 gets its own salt
-        run = _position(like, np.float32(2.0**-31)).astype(jnp.uint32)
+        run = _ramp(like, jnp.float32(0), np.float32(2.0**-31)).astype(jnp.uint32)
         salt = mix(run, salt)
-    return mix(_position(like, _GOLDEN) + offset, salt)
+    return mix(_ramp(like, offset, _GOLDEN), salt)
 
 
 def even_bits(count: jax.Array, name: str, like: jax.Array) -> jax.Array:
@@ -58,8 +58,7 @@ def even_bits(count: jax.Array, name: str, like: jax.Array) -> jax.Array:
     independent draws it may take 10 or 500.
     """
     stride, start = name_seed(name)
-    offset = start + count.astype(jnp.uint32) * _GOLDEN
-    return _position(like, stride | 1) + offset
+    return _ramp(like, start + count.astype(jnp.uint32) * _GOLDEN, stride | 1)
 
 
 def normal(seed: Seed, like: jax.Array) -> jax.Array:
@@ -79,16 +78,21 @@ def mix(x: jax.Array, salt: Any) -> jax.Array:
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
-def _position(like: jax.Array, stride: Any) -> jax.Array:
-    """`stride` times each element's row-major index, without a reshape that a mesh would gather."""
-    position = jnp.zeros((), stride.dtype)
+def _ramp(like: jax.Array, start: jax.Array, stride: Any) -> jax.Array:
+    """`start + stride * position`, where `position` is each element's row-major index.
+
+    There is no reshape, which a mesh would gather. Every term holds `start`, since the compiler
+    would lift one that is the same at all steps out of a training loop, and keep it in memory.
+    """
     sharding = jax.typeof(like).sharding
     explicit = sharding if any(sharding.spec) else None
+    sizes = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
+    strides = np.array(sizes).astype(stride.dtype) * stride
+    ramp = start * np.subtract(1, strides.sum(dtype=stride.dtype), dtype=stride.dtype)
     for axis in range(like.ndim):
         index = lax.broadcasted_iota(stride.dtype, like.shape, axis, out_sharding=explicit)
-        elements = np.array(math.prod(like.shape[axis + 1 :])).astype(stride.dtype)
-        position += index * np.multiply(stride, elements)
-    return position
+        ramp += (start + index) * strides[axis]
+    return ramp
 
 
 def _log2(x: jax.Array, minus: int = 0) -> jax.Array:

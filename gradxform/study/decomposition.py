@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_count
-from gradxform.study.trees import as_pair, check_predictions, map_in_chunks, widen
+from gradxform.engine.numerics import widen
+from gradxform.study.trees import as_pair, check_predictions, map_in_chunks
 
 
 class BiasVariance(NamedTuple):
-    """The result of `bias_variance`, which has an example. Each is a mean over the test set.
+    """The result of `bias_variance`. Each is a mean over the test set.
 
     Attributes:
         bias_squared: The squared distance from the average model to the truth. The estimate is
@@ -20,6 +21,12 @@ class BiasVariance(NamedTuple):
         variance: The variance of the predictions from one training set to the next.
         noise: The squared distance from the targets to the truth; `None` without `truth`.
         error: The mean squared error on the targets. In expectation, the sum of the other three.
+
+    >>> from gradxform import study
+    >>> test = jnp.zeros(1), jnp.zeros(1)
+    >>> parts = study.bias_variance(lambda *_: 2.0, jnp.add, lambda key: 0, test, repeats=2, key=0)
+    >>> float(parts.bias_squared), float(parts.variance)
+    (4.0, 0.0)
     """
 
     bias_squared: jax.Array

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_count
+from gradxform.engine.numerics import widen
 from gradxform.study.resampling import bootstrap
 from gradxform.study.training import has_diverged
 from gradxform.study.trees import (
@@ -19,7 +20,6 @@ from gradxform.study.trees import (
     is_traced,
     map_in_chunks,
     take,
-    widen,
 )
 
 Predict = Callable[[Any, Any], jax.Array]
@@ -31,13 +31,18 @@ LEAST_ERROR = 1e-10
 
 @dataclasses.dataclass(frozen=True)
 class Ensemble:
-    """What `bagging` and `boosting` return, as a pytree. They have the examples.
+    """What `bagging` and `boosting` return, as a pytree.
 
     Attributes:
         members: The models, stacked along a new first axis.
         weights: Each member's say. A member that diverged has none.
         predict_fn: The `predict` function of one member.
         combine: "mean" or "vote".
+
+    >>> from gradxform import study
+    >>> pair = study.Ensemble(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.multiply, "mean")
+    >>> float(pair.predict(2.0)), float(pair.disagreement(2.0))
+    (4.0, 4.0)
     """
 
     members: Any
@@ -71,6 +76,12 @@ class Bagging(Ensemble):
         out_of_bag_error: The error on the training examples, each predicted only by the members
             that never saw it: the error rate for class labels, else the mean squared error.
             Examples that every member saw are left out.
+
+    >>> from gradxform import study
+    >>> data = jnp.zeros(9), jnp.full(9, 3.0)
+    >>> always_one = study.bagging(lambda key, data: 1.0, jnp.add, data, members=4, key=0)
+    >>> float(always_one.out_of_bag_error)
+    4.0
     """
 
     out_of_bag_error: jax.Array
@@ -83,6 +94,11 @@ class Boosting(Ensemble):
 
     Attributes:
         errors: Each member's error rate, under the example weights that it was trained on.
+
+    >>> from gradxform import study
+    >>> data = jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 0, 1, 0])
+    >>> study.boosting(lambda *_: 0.0, jnp.add, data, members=1, key=0).errors.tolist()
+    [0.25]
     """
 
     errors: jax.Array

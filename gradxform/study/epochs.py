@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradxform.engine.numerics import widen
 from gradxform.study.batches import Examples, fold_batches
 from gradxform.study.resampling import shuffle
-from gradxform.study.trees import all_finite, widen
+from gradxform.study.trees import all_finite
 
 
 class Run(NamedTuple):

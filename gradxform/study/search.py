@@ -11,13 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_count
+from gradxform.engine.numerics import widen
 from gradxform.study.resampling import split_folds
 from gradxform.study.training import has_diverged
-from gradxform.study.trees import as_examples, is_traced, map_in_chunks, take, widen
+from gradxform.study.trees import as_examples, is_traced, map_in_chunks, take
 
 
 class Search(NamedTuple):
-    """The result of `cross_validate`, which has an example.
+    """The result of `cross_validate`.
 
     Attributes:
         model: What `learn` returns for the best setting on all the data.
@@ -25,6 +26,11 @@ class Search(NamedTuple):
         settings: Every setting tried: for each name, an array with a value for each setting.
         losses: Each setting's mean held-out loss; infinite if it diverged on any fold.
         fold_losses: The same for each fold, (setting, fold).
+
+    >>> from gradxform import study
+    >>> learn, error = lambda key, data, guess: guess, lambda guess, data: abs(guess - data)
+    >>> study.cross_validate(learn, error, jnp.ones(5), {"guess": [0.0, 1.5]}, key=0).losses
+    Array([1. , 0.5], dtype=float32)
     """
 
     model: Any

@@ -44,7 +44,7 @@ class History(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """The result of `fit`, which has an example.
+    """The result of `fit`.
 
     Attributes:
         params: The parameters with the lowest validation loss; without validation data, the last.
@@ -54,6 +54,12 @@ class Fit:
         epochs: The number of epochs that ran.
         diverged: Whether the run ended with parameters or losses that are not finite, or with a
             training loss over 1,000 times the larger of 1 and its size before training.
+
+    >>> from gradxform import study
+    >>> losses = lambda w, batch, key, training: (w - batch) ** 2
+    >>> run = study.fit(losses, 0.0, gx.sgd(0.25), jnp.ones(4), epochs=2, batch_size=4, key=0)
+    >>> run.history.train_loss.tolist(), int(run.best_epoch)
+    ([0.25, 0.0625], 2)
     """
 
     params: Any

@@ -62,12 +62,6 @@ def all_finite(tree: Any) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool).all()
 
 
-def widen(x: Any) -> jax.Array:
-    """Return `x` in at least float32, in which sums over many examples are safe."""
-    x = jnp.asarray(x)
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def map_in_chunks(fn: Callable[[Any], Any], xs: Any, chunk_size: int) -> Any:
     """Apply `vmap(fn)` to at most `chunk_size` rows of `xs` at a time.
 

@@ -1,0 +1,59 @@
+"""The manual and the examples run, and cover every public name."""
+
+import importlib
+import inspect
+import re
+
+import pytest
+
+from tests.support import ROOT, finish, import_nnx, start_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = ["gradxform", *(f"gradxform.{m}" for m in ("augment", "layers", "study", "plot"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+    exec(compile(code, page.name, "exec", dont_inherit=True), {"__name__": "page"})
+    for link in re.findall(r"\]\(([\w./-]+\.(?:md|png|py))[#)]", text):
+        assert (page.parent / link).exists()
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_public_name_has_an_example_and_a_place_in_the_reference(module):
+    module = importlib.import_module(module)
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    for name in module.__all__:
+        assert ">>>" in inspect.getdoc(getattr(module, name)), name
+        assert re.search(rf"`{name}[(`]", reference), name
+
+
+def test_importing_loads_no_optional_dependency():
+    loaded = finish(start_python("-c", "import sys, gradxform.study; print(*sys.modules)")).split()
+    assert not {"flax", "matplotlib", "sklearn", "tqdm"} & set(loaded)
+
+
+def run_example(name, folder):
+    output = finish(start_python("-m", f"examples.{name}", cwd=folder))
+    return output, [float(number) for number in re.findall(r"([\d.]+)%", output)]
+
+
+def test_every_optimizer_in_the_demo_reaches_95_percent(tmp_path):
+    _, accuracies = run_example("demo", tmp_path)
+    assert len(accuracies) == 8 and min(accuracies) >= 95
+    assert (tmp_path / "output/demo.png").exists()
+
+
+def test_the_sharded_example(tmp_path):
+    output, (accuracy,) = run_example("sharded", tmp_path)
+    assert "uint8" in output and accuracy >= 95
+
+
+def test_the_nnx_example_resumes(tmp_path):
+    import_nnx()
+    run_example("flax_nnx", tmp_path)
+    output, accuracies = run_example("flax_nnx", tmp_path)
+    assert output.startswith("epoch 11, step 176") and min(accuracies) >= 95
