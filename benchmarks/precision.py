@@ -45,25 +45,24 @@ def summary(models: list[Any]) -> str:
 
 
 def memory(name: str) -> tuple[str, str]:
-    """Bytes per parameter in a 124M transformer's arrays, and the rise in peak resident memory."""
+    """Bytes per parameter in a 124M transformer's arrays, and the process's peak memory."""
     dtype, make = SETUPS[name]
     tx, shapes = make(SMALL), TREES["transformer-124M"]()
     create = jax.jit(lambda: fill(shapes, lambda shape: jnp.full(shape, 0.5, dtype)))
     params = jax.eval_shape(create)
     run = jax.jit(functools.partial(step, tx), donate_argnums=0)
     run = run.lower((params, jax.eval_shape(tx.init, params)), params).compile()
-    before = resident_bytes("VmRSS")
     params, grads = create(), create()
     carry = params, tx.init(params)
     for _ in range(3):
         carry = jax.block_until_ready(run(carry, grads))
     held = sum(x.nbytes for x in jax.tree.leaves((carry, grads))) / optax.tree.size(grads)
-    return f"{held:.2f}", f"{(resident_bytes('VmHWM') - before) / 1e6:.0f}"
+    return f"{held:.2f}", f"{peak_bytes() / 1e6:.0f}"
 
 
-def resident_bytes(field: str) -> int:
-    """Linux's count of this process's memory: `VmRSS` is now, and `VmHWM` at its peak."""
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+def peak_bytes() -> int:
+    """Linux's record of the most memory that this process has had resident."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def main() -> None:

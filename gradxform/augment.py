@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_number
+from gradxform.engine.numerics import widen_with_result_dtype
 
 __all__ = ["cutmix", "mixup"]
 
@@ -69,10 +70,10 @@ def _draw_pairs(
     """Draw each example's partner, and the share of itself that it keeps."""
     check_number("alpha", alpha, "[0, inf)")
     y = jnp.asarray(y)
-    if y.ndim < 2:
+    if y.ndim < 2 or (y.shape[-1] == 1 and jnp.issubdtype(y.dtype, jnp.integer)):
         raise ValueError(
             f"`y` must be one-hot or soft, (batch, classes), but has shape {y.shape}. "
-            "Use `jax.nn.one_hot(y, classes)`."
+            "Use `jax.nn.one_hot(y, classes)`, or pass a binary label as a float."
         )
     for leaf in jax.tree.leaves(x):
         if jnp.shape(leaf)[:1] != y.shape[:1]:
@@ -105,11 +106,9 @@ def _draw_spans(key: jax.Array, fraction: jax.Array, size: int) -> jax.Array:
 
 
 def _blend(x: ArrayLike, partner: jax.Array, share: jax.Array) -> jax.Array:
-    x = jnp.asarray(x)
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    share = _align(share, x).astype(wide.dtype)
-    blend = share * wide + (1 - share) * wide[partner]
-    return blend.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else blend
+    wide, dtype = widen_with_result_dtype(x)
+    share = _align(share, wide).astype(wide.dtype)
+    return (share * wide + (1 - share) * wide[partner]).astype(dtype)
 
 
 def _align(leading: jax.Array, x: jax.Array) -> jax.Array:

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import as_key, check_count, check_number
+from gradxform.engine.arguments import check_count, check_number
+from gradxform.engine.layout import Layout, floats_in
 from gradxform.engine.norms import global_norm
-from gradxform.engine.numerics import is_float, widen
+from gradxform.engine.numerics import widen
+from gradxform.perturbation import perturb
 
 
 def sam(
@@ -57,47 +58,35 @@ def sharpness(
     2.0
     """
     check_count("iterations", iterations)
-    leaves, structure = jax.tree.flatten(params)
-    floats = {
-        i: widen(leaf)
-        for i, leaf in enumerate(leaves)
-        if is_float(leaf) or isinstance(leaf, float | complex)
-    }
-    point, unravel = ravel_pytree(floats)
-    if point.size == 0:
+    layout, point = Layout.of(params), {path: widen(x) for path, x in floats_in(params).items()}
+    if optax.tree.size(point) == 0:
         raise ValueError("`params` holds no floats, so the loss has no Hessian. Pass float arrays.")
+    gradient = jax.grad(lambda point: loss_fn(layout.build(layout.leaves | point)))
 
-    def flat_loss(point: jax.Array) -> jax.Array:
-        moved = unravel(point)
-        merged = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
-        return loss_fn(jax.tree.unflatten(structure, merged))
+    def hessian_times(vector: Any) -> Any:
+        return optax.tree.conj(jax.jvp(gradient, (point,), (vector,))[1])
 
-    def hessian_times(vector: jax.Array) -> jax.Array:
-        return jax.jvp(jax.grad(flat_loss), (point,), (vector,))[1].conj()
-
-    start = jax.random.normal(as_key(key), point.shape, point.dtype)
+    start = perturb(key, optax.tree.zeros_like(point), 1.0)
     with jax.default_matmul_precision("highest"):
         return _largest_eigenvalue(hessian_times, start, iterations)
 
 
-def _largest_eigenvalue(
-    matrix_times: Callable[[jax.Array], jax.Array], start: jax.Array, iterations: int
-) -> jax.Array:
+def _largest_eigenvalue(matrix_times: Callable[[Any], Any], start: Any, iterations: int) -> Any:
     """Run Lanczos. Lost orthogonality only repeats eigenvalues, so no basis is stored."""
 
-    def step(carry: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, Any]:
+    def step(carry: tuple[Any, Any], _: None) -> tuple[Any, Any]:
         vector, behind = carry
-        residual = matrix_times(vector) - behind
-        diagonal = jnp.vdot(vector, residual).real
-        residual -= diagonal * vector
+        residual = optax.tree.sub(matrix_times(vector), behind)
+        diagonal = _dot(vector, residual)
+        residual = optax.tree.sub(residual, _scale(diagonal, vector))
         direction = _unit(residual)
-        coupling = jnp.vdot(direction, residual).real
+        coupling = _dot(direction, residual)
         # With no direction left, start again from the same vector: a zero vector would add a
         # false eigenvalue of 0.
-        following = jnp.where(coupling == 0, vector, direction)
-        return (following, coupling * vector), (diagonal, coupling)
+        following = optax.tree.where(coupling == 0, vector, direction)
+        return (following, _scale(coupling, vector)), (diagonal, coupling)
 
-    carry = _unit(start), jnp.zeros_like(start)
+    carry = _unit(start), optax.tree.zeros_like(start)
     _, (diagonal, coupling) = jax.lax.scan(step, carry, length=iterations)
     tridiagonal = jnp.diag(diagonal) + jnp.diag(coupling[:-1], 1) + jnp.diag(coupling[:-1], -1)
     return jnp.linalg.eigvalsh(tridiagonal)[-1]
@@ -106,5 +95,13 @@ def _largest_eigenvalue(
 def _unit(tree: Any) -> Any:
     """Scale a tree to norm 1, leaving zeros as they are."""
     norm = global_norm(tree)
-    divisor = jnp.where(norm > 0, norm, 1)
-    return jax.tree.map(lambda x: x / divisor.astype(x.dtype), tree)
+    return _scale(1 / jnp.where(norm > 0, norm, 1), tree)
+
+
+def _scale(factor: jax.Array, tree: Any) -> Any:
+    return jax.tree.map(lambda x: factor.astype(x.dtype) * x, tree)
+
+
+def _dot(a: dict[str, jax.Array], b: dict[str, jax.Array]) -> Any:
+    """The real inner product, without `vdot`, which fails on a sharded axis."""
+    return sum(jnp.sum(a[path].conj() * b[path]).real for path in a)

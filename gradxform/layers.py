@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import as_key, check_count, check_number
-from gradxform.engine.numerics import widen
+from gradxform.engine.numerics import widen_with_result_dtype
 
 __all__ = ["batch_norm", "dropout", "init_batch_norm"]
 
@@ -27,7 +27,7 @@ def dropout(key: ArrayLike, x: ArrayLike, rate: ArrayLike, *, training: bool = T
     [0.0, 2.0]
     """
     check_number("rate", rate, "[0, 1]")
-    wide, dtype = _widen(x)
+    wide, dtype = widen_with_result_dtype(x)
     if not training:
         return wide.astype(dtype)
     keep = jnp.asarray(1 - rate, float)
@@ -73,7 +73,7 @@ def batch_norm(
     """
     check_number("momentum", momentum, "[0, 1]")
     check_number("eps", eps, "(0, inf)")
-    x, dtype = _widen(x)
+    x, dtype = widen_with_result_dtype(x)
     chex.assert_shape(
         [params["scale"], params["bias"], stats["mean"], stats["var"]],
         x.shape[-1:],
@@ -97,10 +97,3 @@ def batch_norm(
         for value in (used["mean"], used["var"], params["scale"], params["bias"])
     )
     return ((x - mean) * (scale * jax.lax.rsqrt(var + eps)) + bias).astype(dtype), stats
-
-
-def _widen(x: ArrayLike) -> tuple[jax.Array, jnp.dtype]:
-    """Return `x` in at least float32, and the dtype that the result should have."""
-    x = jnp.asarray(x)
-    wide = widen(x)
-    return wide, x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else wide.dtype

@@ -7,27 +7,22 @@ import jax.numpy as jnp
 
 from gradxform.engine import random
 from gradxform.engine.arguments import Scalar, as_key, check_number
-from gradxform.engine.layout import Layout, PyTree
-from gradxform.engine.numerics import is_float, is_half, widen
+from gradxform.engine.layout import Layout, PyTree, floats_in
+from gradxform.engine.numerics import is_half, widen
 from gradxform.engine.rounding import round_stochastically
 
 
 def perturb(key: Any, tree: PyTree, std: Scalar) -> PyTree:
     """Add independent Gaussian noise of deviation `std` to each floating-point leaf of `tree`.
 
-    Other leaves, such as integer labels, are left alone. Dtypes are kept.
+    Other leaves, such as labels and an Equinox layer's settings, are left alone. Dtypes are kept.
 
     >>> noisy = gx.perturb(0, {"x": jnp.zeros(10_000), "label": 3}, std=0.5)
     >>> round(float(noisy["x"].std()), 1), noisy["label"]
     (0.5, 3)
     """
     check_number("std", std, "[0, inf)")
-    layout = Layout.of(tree)
-    floats = {
-        path: leaf
-        for path, leaf in layout.leaves.items()
-        if is_float(leaf) or isinstance(leaf, float | complex)
-    }
+    layout, floats = Layout.of(tree), floats_in(tree)
     if layout.leaves and not floats:
         raise TypeError("`tree` has no floating-point leaf to perturb. Convert it to float32.")
     return layout.build(layout.leaves | _perturb(as_key(key), floats, std))

@@ -1,9 +1,11 @@
 """Reading a run's progress from an optimizer's state."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gradxform.engine.foreign import OptaxState
 from gradxform.engine.state import State
@@ -52,15 +54,17 @@ def _report(state: Any) -> dict[str, Any]:
 
 
 def _summarize(groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    steps = jax.numpy.stack([report["step"] for report in groups.values()])
+    steps = jnp.stack([report["step"] for report in groups.values()])
     return {"step": steps.max(axis=0), "groups": groups}
 
 
 def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
-    """Join the reports of a chain. The step is that of the part with the learning rate."""
+    """Join the reports of a chain. The step is that of the part with the rate, or the lowest."""
     merged: dict[str, Any] = {}
     for report in sorted(reports, key=lambda r: "learning_rate" in r or "groups" in r):
         merged |= report
+    if merged and not merged.keys() & {"learning_rate", "groups"}:
+        merged["step"] = functools.reduce(jnp.minimum, [r["step"] for r in reports if r])
     if skipped := [report["skipped_steps"] for report in reports if "skipped_steps" in report]:
         merged["skipped_steps"] = sum(skipped)
     return merged

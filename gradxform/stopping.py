@@ -1,15 +1,16 @@
 """Early stopping as an `(init, update)` pair."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from gradxform.engine.arguments import check_count, check_number
+from gradxform.engine.layout import Layout, describe, numbers_in
 
 
 class EarlyStoppingState(NamedTuple):
@@ -46,7 +47,7 @@ class EarlyStopping:
         return EarlyStoppingState(
             should_stop=jnp.array(False),
             best_loss=jnp.array(jnp.inf, float),
-            best_params=jax.tree.map(lambda p: jnp.array(p) if _is_array(p) else p, params),
+            best_params=_map_numbers(lambda _, param: jnp.array(param), params),
             best_count=jnp.array(0, jnp.int32),
             count=jnp.array(0, jnp.int32),
             waited=jnp.array(0, jnp.int32),
@@ -68,20 +69,21 @@ class EarlyStopping:
         step = running.astype(jnp.int32)
         waited = jnp.where(improved, 0, state.waited + step)
 
-        def keep(path: Any, best: Any, param: Any) -> Any:
-            if not _is_array(param):
-                return param
-            if jnp.shape(param) != jnp.shape(best):
+        best = Layout.of(state.best_params)
+
+        def keep(path: str, param: Any) -> Any:
+            before = jnp.shape(best.leaves[path]) if path in best.leaves else "no such leaf"
+            if jnp.shape(param) != before:
                 raise ValueError(
-                    f"`params{jax.tree_util.keystr(path)}` has shape {jnp.shape(param)}, but had "
-                    f"{jnp.shape(best)} at `init`. Pass the same model to `init` and `update`."
+                    f"In `params`, {describe(path)} has shape {jnp.shape(param)}, but had {before} "
+                    "at `init`. Pass the same model to `init` and `update`."
                 )
-            return jnp.where(is_best, param, best)
+            return jnp.where(is_best, param, best.leaves[path])
 
         return EarlyStoppingState(
             should_stop=waited >= self.patience,
             best_loss=jnp.where(is_best, loss, state.best_loss),
-            best_params=jax.tree.map_with_path(keep, state.best_params, params),
+            best_params=_map_numbers(keep, params),
             best_count=jnp.where(is_best, state.count + 1, state.best_count),
             count=state.count + step,
             waited=waited,
@@ -111,6 +113,6 @@ def early_stopping(patience: int, min_delta: ArrayLike = 0.0) -> EarlyStopping:
     return EarlyStopping(patience, min_delta)
 
 
-def _is_array(leaf: Any) -> bool:
-    """Tell numbers from the functions and strings that a model's tree may also hold."""
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex)
+def _map_numbers(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    layout = Layout.of(tree)
+    return layout.build(layout.leaves | {p: function(p, x) for p, x in numbers_in(tree).items()})

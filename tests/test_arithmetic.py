@@ -1,5 +1,7 @@
 """Float32 at its edges."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -64,11 +66,21 @@ def test_a_nonfinite_gradient_is_not_hidden(bad, bits):
     assert np.isnan(all_updates(tx, jnp.ones((1, 256)).at[0, 0].set(bad))[0, 0])
 
 
-def test_a_none_gradient_keeps_the_warm_slots_of_an_optax_stage():
-    tx, ones = gx.chain(optax.trace(0.5)), {"a": jnp.ones(2), "b": jnp.ones(2)}
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.chain(optax.trace(0.5)),
+        gx.accumulate(optax.trace(0.5), 1),
+        gx.skip_nonfinite(optax.masked(optax.trace(0.5), {"a": True, "b": True, "c": False})),
+    ],
+)
+@pytest.mark.parametrize("with_params", [True, False])
+def test_a_none_gradient_keeps_the_warm_slots_of_an_optax_stage(tx, with_params):
+    ones = dict.fromkeys("abc", jnp.ones(2))
     _, warm = tx.update(ones, tx.init(ones), ones)
-    _, state = tx.update(ones | {"b": None}, warm, ones)
-    assert_same(state.inner.trace, {"a": 1.5 * ones["a"], "b": ones["b"]})
+    _, state = tx.update(ones | {"b": None}, warm, ones if with_params else None)
+    trace = optax.tree.get(state, "trace")
+    assert_same((trace["a"], trace["b"]), (1.5 * ones["a"], ones["b"]))
 
 
 @pytest.mark.parametrize("params", [None, {"a": 1.0, "b": jnp.ones(2)}])
@@ -100,3 +112,16 @@ def test_every_form_of_mask(mask):
     params, tx = {"kernel": w, "a": {"kernel": w, "bias": b}, "b": [b, b]}, gx.weight_decay(2, mask)
     expected = {"kernel": 3 * w, "a": {"kernel": 3 * w, "bias": b}, "b": [b, b]}
     assert_same(tx.update(params, tx.init(params), params)[0], expected)
+
+
+def test_schedules_that_hold_arrays_are_told_apart():
+    @dataclasses.dataclass(frozen=True)
+    class Table:
+        rates: jax.Array
+
+        def __call__(self, count):
+            return self.rates[count]
+
+    for rate in (1.0, 2.0):
+        tx = gx.sgd(Table(jnp.full(2, rate)))
+        assert tx.update(1.0, tx.init(0.0))[0] == -rate

@@ -77,3 +77,36 @@ def test_slots_restored_in_the_wrong_shape_are_refused(tx):
     params = {"w": jnp.ones((256, 4))}
     with pytest.raises(ValueError, match=r"'w' has shape \(256, 1\).*\(256, 4\)"):
         tx.update(params, serialization.from_bytes(tx.init(params), saved), params)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.freeze(gx.sgd(1.0), "b"),
+        gx.groups({"*": gx.sgd(1.0)}),
+        gx.skip_nonfinite(gx.accumulate(gx.sgd(1.0), 3)),
+        gx.chain(optax.trace(0.5), gx.sgd(1.0)),
+    ],
+)
+def test_a_wrappers_state_loads_after_stateless_transforms_are_put_before_it(tx):
+    class AddCount(gx.Rule):
+        def update(self, grad, slots, param, step):
+            return grad + step.count
+
+    params = {"a": jnp.zeros(()), "b": jnp.zeros(())}
+    grads = {
+        "a": jnp.array([1, np.nan, 1, 1]) if "skip" in repr(tx) else jnp.ones(4),
+        "b": jnp.ones(4),
+    }
+    params, state = scan(tx, params, grads)
+    longer = gx.chain(gx.clip_by_global_norm(1e9), AddCount(), tx)
+    loaded = serialization.from_bytes(longer.init(params), serialization.to_bytes(state))
+    new = scan(longer, params, {"a": jnp.zeros(3), "b": jnp.zeros(3)}, loaded)[0]
+    counts = jnp.array([4.0, 5, 6])
+    assert_close(new, scan(tx, params, {"a": counts, "b": counts}, state)[0])
+
+
+def test_a_leaf_frozen_in_the_middle_of_a_window_does_not_move():
+    ones, tx = {"a": 1.0, "b": 1.0}, gx.accumulate(gx.sgd(1.0), 2)
+    state = tx.update(ones, tx.init(ones), ones)[1]
+    assert gx.freeze(tx, "b").update(ones, state, ones)[0] == {"a": -1, "b": 0}

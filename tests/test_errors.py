@@ -76,7 +76,7 @@ ONE = {"w": jnp.ones(3)}
         (lambda tx, s: tx.update({"w": jnp.ones(1)}, s), r"`mu` for leaf 'w' has shape \(3,\)"),
         (lambda tx, s: tx.update({"v": jnp.ones(3)}, s), "no `mu` for leaf 'v'"),
         (lambda tx, s: tx.update({}, s), "`mu` for leaf 'w', which the gradients lack"),
-        (lambda tx, s: tx.update(ONE, ONE, s), "lack|order of arguments"),
+        (lambda tx, s: tx.update(ONE, ONE, s), r"`update\(grads, state, params\)`"),
         (lambda tx, s: tx.update(ONE, optax.adam(0.1).init(ONE)), "order of arguments"),
         (lambda tx, s: gx.adamw().update(ONE, s), "needs the parameters"),
         (lambda tx, s: tx.update(ONE, s, weights=1), "Did you mean `weight`"),
@@ -106,3 +106,27 @@ def test_mistakes_in_a_rule(update, message):
     tx = gx.chain(type("Mine", (gx.Rule,), {"update": update, "slots": {"m": gx.Slot()}})())
     with pytest.raises((KeyError, TypeError, ValueError), match=message):
         tx.update(ONE, tx.init(ONE))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(optax.linear_schedule(0.0, 0.1, 10)),
+        optax.inject_hyperparams(gx.sgd)(0.1),
+        optax.MultiSteps(gx.sgd(0.1), 2),
+    ],
+)
+def test_decay_after_an_optimizer_that_optax_hides(optimizer):
+    with pytest.raises(ValueError, match="grow the weights"):
+        gx.chain(optimizer, gx.weight_decay(0.1)).init(ONE)
+
+
+def test_decay_after_a_change_of_sign_that_is_no_optimizer():
+    ascent = gx.chain(optax.scale(-1.0), gx.weight_decay(0.5), gx.sgd(1.0))
+    assert ascent.update(3.0, ascent.init(2.0), 2.0)[0] == 2
+
+
+def test_freezing_a_leaf_of_another_group():
+    tx = gx.groups({"a": gx.freeze(gx.sgd(0.1), "b"), "*": gx.sgd(0.1)})
+    with pytest.raises(ValueError, match="only leaves of other groups"):
+        tx.init({"a": 1.0, "b": 1.0})

@@ -154,12 +154,24 @@ def test_lr_scale_applies_exactly_once(tx):
     assert tx.update(2.0, tx.init(0.0), lr_scale=0.25)[0] == -0.5
 
 
-def test_lr_scale_is_reported_and_never_silently_dropped():
+def test_lr_scale_is_reported():
     tx = gx.sgd(0.5)
     assert gx.metrics(tx.update(1.0, tx.init(0.0), lr_scale=0.5)[1])["learning_rate"] == 0.25
-    hidden = optax.chain(gx.clip_by_global_norm(1.0), optax.sgd(1.0))
+    tx = gx.skip_nonfinite(optax.inject_hyperparams(gx.sgd)(0.5))
+    assert gx.metrics(tx.update(1.0, tx.init(0.0), lr_scale=0.5)[1])["learning_rate"] == 0.25
+
+
+@pytest.mark.parametrize("first", [gx.clip_by_global_norm(1.0), gx.skip_nonfinite(optax.clip(1.0))])
+@pytest.mark.parametrize("second", [optax.adam(1.0), gx.sgd(1.0)])
+def test_lr_scale_is_refused_by_a_transform_that_makes_no_step(first, second):
+    hidden = optax.chain(first, second)
     with pytest.raises(ValueError, match=r"gx\.chain"):
         hidden.update(1.0, hidden.init(0.0), lr_scale=0.5)
+
+
+def test_the_step_of_an_accumulated_optax_optimizer_in_a_chain():
+    tx = gx.chain(gx.accumulate(optax.adam(0.1), 3), optax.scale(0.5))
+    assert gx.metrics(scan(tx, PARAMS, GRADS)[1]) == {"step": 2}
 
 
 def test_new_numbers_do_not_recompile():

@@ -29,7 +29,12 @@ PARAMS, GRADS = tree(0), tree(1, steps=(2,))
 SPECS = {"dense": {"kernel": P("x", "y"), "bias": P("y")}}
 RECIPE = gx.chain(gx.clip_by_global_norm(1.0), gx.gradient_noise(0.1, key=0), gx.adamw(0.01))
 CASES = {name: (make(0.01), np.float32) for name, make in EVERYTHING.items()} | {
-    "everything": (gx.skip_nonfinite(gx.accumulate(gx.compress(RECIPE, 8), 2)), jnp.bfloat16)
+    "frozen group": (gx.freeze(EVERYTHING["groups"](0.01), "*/bias"), np.float32),
+    "noise before a wrapper": (
+        gx.chain(EVERYTHING["noise"](0.01), gx.accumulate(RECIPE, 2)),
+        np.float32,
+    ),
+    "everything": (gx.skip_nonfinite(gx.accumulate(gx.compress(RECIPE, 8), 2)), jnp.bfloat16),
 }
 
 
@@ -136,6 +141,31 @@ def test_one_shards_nan_skips_the_step_on_all():
 def test_what_needs_a_whole_leaf_refuses_a_varying_one(name):
     with pytest.raises(ValueError, match="varies along"):
         on_shards(CASES[name][0], at(GRADS, 0))
+
+
+def test_small_shards_of_a_compressed_leaf():
+    tx, mesh = gx.compress(gx.adam(0.5), 8), jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    ones = jnp.ones(512)
+    state = tx.init(ones)
+    specs = jax.tree.map(lambda x: P("x") if x.ndim else P(), (ones, state))
+    run = jax.shard_map(tx.update, mesh=mesh, in_specs=specs, out_specs=specs)
+    assert_close(np.mean(jax.jit(run)(ones, state)[0]), -0.5, rtol=0.05)
+
+
+@pytest.mark.parametrize("name", ["adam", "accumulate", "8bit"])
+def test_gradients_sharded_otherwise_than_their_parameters(name):
+    tx, mesh = CASES[name][0], jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
+    params = jax.device_put(PARAMS, NamedSharding(mesh, P()))
+    place = functools.partial(jax.device_put, device=NamedSharding(mesh, P("x")))
+    new, _ = two_steps(jax.jit(functools.partial(step, tx)), params, tx.init(params), place)
+    assert_close(new, on_one_device(tx))
+
+
+def test_sharpness_on_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
+        params = jax.device_put([jnp.ones(8), jnp.ones(3)], [P("x"), P()])
+        found = gx.sharpness(lambda p: jnp.sum(p[0] ** 2) + 2 * jnp.sum(p[1] ** 2), params, 0)
+    assert_close(found, 4, rtol=1e-3)
 
 
 def test_two_processes_match_one():

@@ -36,6 +36,12 @@ def test_singular_values_end_near_one(shape, spectrum):
         assert_close(np.diag(u.T @ result @ vt.T), 1, rtol=0.2)
 
 
+@pytest.mark.parametrize("size", [1e38, 3e38])
+def test_a_gradient_at_the_edge_of_float32(size):
+    signs = np.float32([[1, 1], [1, -1]])
+    assert_close(direction(size * signs), direction(signs), rtol=1e-4)
+
+
 def test_rank_one_and_zero_gradients():
     grad = np.float32(np.outer(RNG.normal(size=128), RNG.normal(size=512)))
     first, *rest = np.linalg.svd(direction(grad) / (0.2 * np.sqrt(512)), compute_uv=False)
@@ -61,6 +67,7 @@ def test_matrices_get_nesterov_momentum_and_the_rest_adamw():
 def test_the_default_choice_and_its_override():
     hidden = ["MultiHeadDotProductAttention_0/q", "mlp/kernel", "multi_head_attention/w", "upscale"]
     others = ["Embed_0/embedding", "lm_head/kernel", "outputHead/w", "attn/bias", "ln/scale", "wte"]
+    others += ["pos_embs", "heads/0/kernel"]
     params = dict.fromkeys(hidden + others, jnp.ones((2, 2))) | {"conv": jnp.ones((3, 2, 2))}
     assert gx.muon_matrices(params) == hidden
     assert gx.muon_matrices(params, matrices="wte") == ["wte"]

@@ -205,3 +205,26 @@ def test_tree_map_params_and_tree_get(tx, atol):
         assert {mark} == {"slot" if leaf.ndim else "other" for leaf in jax.tree.leaves(part)}
     assert optax.tree.get(state, "count") == 1
     assert jax.tree.structure(optax.tree.get(state, "nu")) == jax.tree.structure(PARAMS)
+
+
+def test_a_line_search_over_the_leaves_that_are_not_frozen():
+    def loss(p):
+        return (p["a"] - p["b"]) ** 2
+
+    tx, params = gx.freeze(optax.lbfgs(), "b"), {"a": jnp.zeros(()), "b": jnp.full((), 3.0)}
+    state = tx.init(params)
+    for _ in range(3):
+        value, grad = jax.value_and_grad(loss)(params)
+        params, state = step(tx, params, state, grad, value=value, grad=grad, value_fn=loss)
+    assert_close(params, {"a": 3, "b": 3})
+
+
+def test_the_toolkit_leaves_an_equinox_layers_settings_alone():
+    model = eqx.nn.Sequential([eqx.nn.Linear(2, 2, key=jax.random.key(0)), eqx.nn.Dropout(0.5)])
+    stopper = gx.early_stopping(1)
+    for new in (
+        gx.perturb(0, model, 0.3),
+        stopper.update(stopper.init(model), 1.0, model).best_params,
+    ):
+        assert type(new[1].p) is float and new[1].p == 0.5 and new[1].inference is False
+    assert_close(gx.global_norm(model), np.linalg.norm(np.append(model[0].weight, model[0].bias)))

@@ -16,7 +16,7 @@ from gradxform.engine.layout import Layout, Leaves, PyTree, describe
 from gradxform.engine.numerics import is_half, widen
 from gradxform.engine.rounding import representable_update
 from gradxform.engine.stage import Context, Stage, find, only
-from gradxform.engine.state import State
+from gradxform.engine.state import State, optimizer_states
 
 
 def init(stage: Stage, params: PyTree) -> Any:
@@ -83,6 +83,10 @@ def _apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 def _update(
     stage: Stage, grads: PyTree, state: Any, params: PyTree, lr_scale: Any, extras: Mapping
 ) -> tuple[PyTree, Any]:
+    if any(find(params, State)) and not any(find(state, State)):
+        raise TypeError(
+            "`params` holds optimizer state. The order is `update(grads, state, params)`."
+        )
     given = Layout.of(grads)
     layout = given if params is None else Layout.of(params)
     check_gradients(given, layout, "gradient")
@@ -92,6 +96,7 @@ def _update(
 
     with jax.numpy_dtype_promotion("standard"):
         updates, state = stage.update(only(floats, trained), state, context)
+        updates = only(updates, updates.keys() - stage.frozen(layout))
         if lr_scale is not None:
             updates = _scale(updates, lr_scale, stage, state)
         updates = _round(updates, context.params, floats, state)
@@ -111,13 +116,8 @@ def _trained(stage: Stage, layout: Layout) -> Leaves:
     return only(float_leaves(layout), layout.leaves.keys() - stage.frozen(layout))
 
 
-def _optimizers(state: Any) -> list[State]:
-    """The states that hold a gradxform learning rate, those inside optax's wrappers included."""
-    return [found for found in find(state, State) if "last_learning_rate" in found._fields]
-
-
 def _scale(updates: Leaves, lr_scale: Any, stage: Stage, state: Any) -> Leaves:
-    if not _optimizers(state) and not any(find(stage, Foreign)):
+    if not optimizer_states(state) and all(f.descends() is False for f in find(stage, Foreign)):
         raise ValueError(
             "`lr_scale` reached a transform with no learning rate, which cannot tell whether "
             "another will apply it. Join the transforms with `gx.chain`, not `optax.chain`."
@@ -128,7 +128,7 @@ def _scale(updates: Leaves, lr_scale: Any, stage: Stage, state: Any) -> Leaves:
 def _round(updates: Leaves, params: Leaves | None, grads: Leaves, state: Any) -> Leaves:
     """If these updates are the final step, make them ones that half precision cannot lose."""
     half = [path for path, x in (grads if params is None else params).items() if is_half(x)]
-    if not half or not (optimizers := _optimizers(state)):
+    if not half or not (optimizers := optimizer_states(state)):
         return updates
     if params is None:
         raise ValueError(

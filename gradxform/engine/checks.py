@@ -97,11 +97,11 @@ def check_slot(
 
 def check_rule_output(rule: Any, action: str, value: Any, grad: jax.Array) -> None:
     """Require what a rule returns or stores to be one array in the gradient's shape."""
-    is_array = isinstance(value, jax.Array)
-    if not is_array or _fails(chex.assert_equal_shape, [value, grad]):
+    has_shape = isinstance(value, jax.Array)
+    if not has_shape or _fails(chex.assert_equal_shape, [value, grad]):
         raise ValueError(
             f"{type(rule).__name__}.update must {action} one array of shape {grad.shape}, not "
-            f"{f'shape {value.shape}' if is_array else f'a {type(value).__name__}'}. "
+            f"{f'shape {value.shape}' if has_shape else f'a {type(value).__name__}'}. "
             "A rule assigns its slots, as in `slots['mu'] = ...`, and returns only the update."
         )
 

@@ -24,7 +24,14 @@ def run_if(condition: jax.Array, function: Callable[[T], T], carry: T) -> T:
         return same_types(carry) if condition else carry
     leaves, structure = jax.tree.flatten(carry)
     traced = jax.make_jaxpr(same_types)(carry)  # what `function` closes over becomes `consts`
-    leaves = _loop_once(traced.jaxpr, condition, list(traced.consts), leaves)
+    try:
+        leaves = _loop_once(traced.jaxpr, condition, list(traced.consts), leaves)
+    except TypeError as error:
+        error.add_note(
+            "Under `shard_map`, combine the gradients and any `weight` across devices before "
+            "`accumulate` or `skip_nonfinite`, not inside them."
+        )
+        raise
     return jax.tree.unflatten(structure, leaves)
 
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.engine.layout import Leaves
+from gradxform.engine.layout import Layout, Leaves
+from gradxform.engine.numerics import is_float
 
 
 def varying_axes(x: jax.Array) -> tuple[str, ...]:
@@ -31,6 +32,12 @@ def require_whole(x: jax.Array, what: str) -> None:
         )
 
 
+def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x` with the sharding of `other`, which an explicit mesh makes part of an array's type."""
+    sharding = jax.typeof(other).sharding
+    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.sharding.reshard(x, sharding)
+
+
 def full_like(x: jax.Array, value: jax.Array) -> jax.Array:
     """`value` in the shape of `x` and on its devices, which `jnp.full_like` forgets under `jit`."""
     return jnp.where(False, jnp.real(x).astype(value.dtype), value)
@@ -41,9 +48,10 @@ def scalar_beside(x: jax.Array, value: jax.Array) -> jax.Array:
     return full_like(across_shards(lax.psum, jnp.sum(x)), value)
 
 
-def new_counter(params: Leaves, dtype: Any = jnp.int32) -> jax.Array:
-    """A zero that lives where the parameters do."""
-    return _zero_beside(next(iter(params.values()), 0.0), dtype)
+def new_counter(params: Leaves, layout: Layout, dtype: Any = jnp.int32) -> jax.Array:
+    """A zero that lives where the parameters do, or if there are none, the rest of the tree."""
+    leaves = params.values() or filter(is_float, layout.leaves.values())
+    return _zero_beside(next(iter(leaves), 0.0), dtype)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

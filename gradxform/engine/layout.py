@@ -8,6 +8,9 @@ from typing import Any
 
 import jax
 
+from gradxform.engine.arguments import is_array
+from gradxform.engine.numerics import is_float
+
 PyTree = Any
 Leaves = dict[str, jax.Array]
 
@@ -27,6 +30,27 @@ class Layout:
     def build(self, leaves: Mapping[str, Any]) -> PyTree:
         """A tree of this shape that holds `leaves`, and `None` everywhere else."""
         return self.structure.unflatten([leaves.get(path) for path in self.leaves])
+
+
+def numbers_in(tree: PyTree) -> dict[str, Any]:
+    """A tree's arrays and Python numbers, by path.
+
+    A Python number inside a callable, such as the rate of an Equinox dropout layer, is a setting.
+    """
+
+    def keep(node: Any) -> Any:
+        if callable(node):
+            return jax.tree.map(lambda x: x if is_array(x) else None, node)
+        return node if is_array(node) or isinstance(node, int | float | complex) else None
+
+    leaves = Layout.of(jax.tree.map(keep, tree, is_leaf=callable)).leaves
+    return {path: leaf for path, leaf in leaves.items() if leaf is not None}
+
+
+def floats_in(tree: PyTree) -> dict[str, Any]:
+    """Those of `numbers_in(tree)` that are real or complex floats."""
+    numbers = numbers_in(tree).items()
+    return {path: x for path, x in numbers if is_float(x) or isinstance(x, float | complex)}
 
 
 def enclosing(path: str, paths: Container[str]) -> str | None:

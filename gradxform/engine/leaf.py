@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from gradxform.engine import random
 from gradxform.engine.checks import check_rule_output
-from gradxform.engine.devices import full_like, scalar_beside
-from gradxform.engine.numerics import is_float, keep_squarable, working_dtype
+from gradxform.engine.devices import full_like, scalar_beside, sharded_like
+from gradxform.engine.numerics import is_float, keep_squarable, widen, working_dtype
 from gradxform.engine.rule import Rule, Step
-from gradxform.engine.storage import Full, Stored, format_for
+from gradxform.engine.storage import Full, Stored, format_for, format_of
 
 StoredSlots = dict[str, Stored]
 
@@ -69,19 +69,20 @@ class LiveSlots(MutableMapping[str, jax.Array]):
     ) -> None:
         self.rule, self.stored, self.grad = rule, stored, grad
         self.count, self.active = count, active
-        self.storage = format_for(grad, rule.storage_bits)
 
     def __getitem__(self, name: str) -> jax.Array:
-        return self.storage.unpack(self._find(name))
+        stored = self._find(name)
+        return format_of(stored).unpack(stored)
 
     def __setitem__(self, name: str, value: jax.Array) -> None:
         old, dither = self._find(name), None
         check_rule_output(self.rule, f"set slot '{name}' to", value, self.grad)
         if self.rule.slots[name].nonnegative:  # an infinite gradient must not pass for a large one
-            value = jnp.where(jnp.isfinite(self.grad), value, jnp.nan)
-        if not isinstance(self.storage, Full):
+            value = jnp.where(jnp.isfinite(sharded_like(self.grad, value)), value, jnp.nan)
+        value = sharded_like(widen(value), old.data)
+        if not isinstance(format_of(old), Full):
             dither = random.even_bits(self.count, name, value)
-        new = self.storage.pack(value, self[name], old.data.dtype, dither)
+        new = format_of(old).pack(value, self[name], old.data.dtype, dither)
         self.stored[name] = jax.tree.map(lambda a, b: jnp.where(self.active, a, b), new, old)
 
     def __delitem__(self, name: str) -> None:

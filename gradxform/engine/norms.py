@@ -11,8 +11,8 @@ from jax import lax
 
 from gradxform.engine.control import run_if
 from gradxform.engine.devices import across_shards
-from gradxform.engine.layout import PyTree
-from gradxform.engine.numerics import abs_sq, is_float, safe_sqrt, widen, working_dtype
+from gradxform.engine.layout import PyTree, floats_in
+from gradxform.engine.numerics import abs_sq, safe_sqrt, widen, working_dtype
 
 
 class ScaledNorm(NamedTuple):
@@ -47,8 +47,7 @@ def global_norm(tree: PyTree) -> jax.Array:
     >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": 4.0}))
     5.0
     """
-    leaves = [x for x in jax.tree.leaves(tree) if is_float(x) or isinstance(x, float | complex)]
-    norm = scaled_norm([jnp.asarray(x) for x in leaves])
+    norm = scaled_norm([jnp.asarray(x) for x in floats_in(tree).values()])
     return norm.value / norm.scale
 
 

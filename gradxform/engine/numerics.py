@@ -1,6 +1,5 @@
 """Dtypes, and the elementwise arithmetic that rules share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,21 +55,27 @@ def widen(x: Any) -> jax.Array:
     return x.astype(working_dtype(x))
 
 
-def per_part(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Apply a real function to `x`, or to the real and imaginary parts of a complex `x`."""
-    return lax.complex(function(x.real), function(x.imag)) if jnp.iscomplexobj(x) else function(x)
+def widen_with_result_dtype(x: Any) -> tuple[jax.Array, jnp.dtype]:
+    """`widen(x)`, and the dtype to narrow a result to: that of `x`, if it is a float."""
+    x = jnp.asarray(x)
+    return widen(x), x.dtype if is_float(x) else working_dtype(x)
+
+
+def clamp(x: jax.Array, largest: float) -> jax.Array:
+    """Hold `x`, or each part of a complex `x`, within `±largest`. NaN stays NaN."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(clamp(x.real, largest), clamp(x.imag, largest))
+    return jnp.clip(x, -largest, largest)
 
 
 def saturate(x: jax.Array, dtype: Any) -> jax.Array:
-    """Hold `x` within the finite range of `dtype`. NaN stays NaN."""
-    largest = float(min(jnp.finfo(dtype).max, jnp.finfo(x.dtype).max, key=float))
-    return per_part(lambda part: jnp.clip(part, -largest, largest), x)
+    """Hold `x` within the finite range of `dtype`."""
+    return clamp(x, min(float(jnp.finfo(dtype).max), float(jnp.finfo(x.dtype).max)))
 
 
 def keep_squarable(x: jax.Array) -> jax.Array:
     """Hold `x` where its square is finite."""
-    largest = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2)
-    return per_part(lambda part: jnp.clip(part, -largest, largest), x)
+    return clamp(x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2))
 
 
 def to_bits(x: jax.Array) -> jax.Array:

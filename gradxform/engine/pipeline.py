@@ -1,6 +1,7 @@
 """Lifting a sequence of rules from one array to a tree."""
 
 import collections
+import functools
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ from gradxform.engine.leaf import StoredSlots, init_leaf, update_leaf
 from gradxform.engine.rule import Rule, Step
 from gradxform.engine.stage import Context, Stage, only
 from gradxform.engine.state import State, make_state
-from gradxform.engine.storage import Stored, format_for
+from gradxform.engine.storage import Stored, stored_dtypes
 
 
 class Pipeline(Stage):
@@ -39,9 +40,13 @@ class Pipeline(Stage):
         slots = [field for fields in self.slot_fields() for field in fields.values()]
         return ("count", *["last_learning_rate"] * has_rate, *slots, *["scales"] * has_scales)
 
+    def calls(self, state: Any) -> jax.Array:
+        check_state_type(state, self.state_fields())
+        return state.count
+
     def init(self, params: Leaves, layout: Layout) -> State:
-        values: dict[str, Any] = {"count": new_counter(params), "scales": {}}
-        values["last_learning_rate"] = new_counter(params, jnp.float32)
+        values: dict[str, Any] = {"count": new_counter(params, layout), "scales": {}}
+        values["last_learning_rate"] = new_counter(params, layout, jnp.float32)
         for rule, fields in zip(self.rules, self.slot_fields(), strict=True):
             leaves = _leaves_of(rule, params, layout)
             stored = {path: init_leaf(rule, leaf) for path, leaf in leaves.items() if fields}
@@ -49,7 +54,7 @@ class Pipeline(Stage):
                 values[field] = layout.build({p: s[name].data for p, s in stored.items()})
                 values["scales"] |= _scales(field, {p: s[name] for p, s in stored.items()})
         if not layout.leaves:  # `optax.tree_map_params` takes a leaf here to mean "not parameters"
-            values["scales"] = new_counter(params, jnp.float32)
+            values["scales"] = new_counter(params, layout, jnp.float32)
         return make_state({field: values[field] for field in self.state_fields()})
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, State]:
@@ -89,7 +94,7 @@ class _Run:
         leaves = _leaves_of(rule, self.grads, self.context.layout)
         for field in fields.values():
             self.old[field] = Layout.of(getattr(self.state, field))
-            dtypes = lambda leaf: format_for(leaf, rule.storage_bits).dtypes  # noqa: E731
+            dtypes = functools.partial(stored_dtypes, bits=rule.storage_bits)
             check_slot(field, self.old[field], leaves, self.context.layout, dtypes)
         count = jnp.asarray(self.state.count)
 

@@ -23,13 +23,13 @@ class Settings:
 
     def _flatten(self) -> tuple[list[Any], Any]:
         data = {name: value for name, value in vars(self).items() if _is_data(value)}
-        static = tuple(item for item in vars(self).items() if item[0] not in data)
+        static = tuple((name, _Same(x)) for name, x in vars(self).items() if name not in data)
         return list(data.values()), (tuple(vars(self)), tuple(data), static)
 
     @classmethod
     def _unflatten(cls, structure: Any, children: Any) -> Self:
         order, names, static = structure
-        values = dict(zip(names, children, strict=True)) | dict(static)
+        values = dict(zip(names, children, strict=True)) | {name: x.value for name, x in static}
         self = object.__new__(cls)
         vars(self).update({name: values[name] for name in order})
         return self
@@ -47,6 +47,22 @@ class Settings:
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+
+class _Same:
+    """A setting in a pytree's structure, which must compare even if it holds arrays."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return self.value is other.value or bool(self.value == other.value)
+        except (TypeError, ValueError):
+            return False
+
+    def __hash__(self) -> int:
+        return 0
 
 
 def _is_data(value: Any) -> bool:

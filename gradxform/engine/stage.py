@@ -52,6 +52,10 @@ class Stage(Settings):
         """Return updates, which may be junk where the context is not active, and the new state."""
         raise NotImplementedError
 
+    def calls(self, state: Any) -> jax.Array:
+        """The number of earlier updates, which a neighbour with no state of its own counts by."""
+        raise NotImplementedError
+
     def frozen(self, layout: Layout) -> set[str]:
         """The paths that this stage, or one inside it, gives no update. No stage sees those."""
         inside = find(list(vars(self).values()), Stage)

@@ -4,6 +4,8 @@ import collections
 import functools
 from typing import Any
 
+from gradxform.engine.stage import find
+
 
 class State(tuple[Any, ...]):
     """`count`, then `last_learning_rate` if there is one, then each slot by its name."""
@@ -20,6 +22,16 @@ class State(tuple[Any, ...]):
 def make_state(fields: dict[str, Any]) -> State:
     """A state with these fields. States with the same field names have the same type."""
     return _state_type(tuple(fields))(**fields)
+
+
+def is_optimizer_state(node: Any) -> bool:
+    """Tell the state of rules that include a learning rate."""
+    return isinstance(node, State) and "last_learning_rate" in node._fields
+
+
+def optimizer_states(state: Any) -> list[State]:
+    """The states that hold a gradxform learning rate, those inside optax's wrappers included."""
+    return list(filter(is_optimizer_state, find(state, State)))
 
 
 @functools.cache

@@ -117,6 +117,16 @@ def format_for(leaf: jax.Array, bits: int) -> Format:
     return FORMATS[bits if leaf.size >= SMALLEST_COMPRESSED_LEAF else 32]
 
 
+def stored_dtypes(leaf: jax.Array, bits: int) -> tuple[str, ...]:
+    """What a leaf's slots may be. Under `shard_map`, a small leaf may be part of a large one."""
+    return tuple(dict.fromkeys(format_for(leaf, bits).dtypes + FORMATS[bits].dtypes))
+
+
+def format_of(stored: Stored) -> Format:
+    """The format that a slot is in."""
+    return FORMATS[min(8 * stored.data.dtype.itemsize, 32)]
+
+
 def _largest(x: jax.Array) -> jax.Array:
     """The maximum. XLA:CPU would write `x` to memory for a plain one, but fuses a pair of them."""
     if jax.default_backend() != "cpu" or jax.typeof(x).sharding.mesh.size > 1:

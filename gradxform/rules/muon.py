@@ -15,7 +15,7 @@ from gradxform.engine.control import run_if
 from gradxform.engine.devices import require_whole
 from gradxform.engine.layout import Layout, describe
 from gradxform.engine.masks import Mask, Pattern, as_mask
-from gradxform.engine.numerics import abs_sq, is_float, safe_sqrt
+from gradxform.engine.numerics import abs_sq, clamp, is_float, safe_sqrt
 from gradxform.engine.rule import Rule, Slots, Step
 
 Axes = tuple[tuple[int, ...], tuple[int, ...]]  # a matrix's input axes and its output axes
@@ -30,7 +30,9 @@ _QUINTICS = (
     (2.33751, -1.67796, 0.40773),
 )
 
-_NOT_HIDDEN = re.compile(r"\w*embed\w*|emb|wte|wpe|(lm)?head|logits|classifier|bias(es)?|scales?")
+_NOT_HIDDEN = re.compile(
+    r"\w*embed\w*|embs?|wte|wpe|(lm)?heads?|logits|classifier|bias(es)?|scales?"
+)
 
 
 class Orthogonalize(Rule):
@@ -58,6 +60,7 @@ class Orthogonalize(Rule):
 
 def orthogonalize(x: Array) -> Array:
     """Bring the singular values of a matrix, or a stack of them, near 1."""
+    x = clamp(x, float(jnp.finfo(x.dtype).max) / 16)  # so that `1 / largest` is a normal number
     largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
 
     def iterate(x: Array, on_gram: bool = False) -> Array:

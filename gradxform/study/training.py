@@ -124,6 +124,11 @@ def fit(
     check_count("batch_size", batch_size)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"`optimizer` must be like `gx.adam(1e-3)`, but is {optimizer!r}.")
+    if any(map(callable, jax.tree.leaves((params, state)))):
+        raise TypeError(
+            "`params` and `state` may hold only arrays, but one holds a function. Split an Equinox "
+            "model with `eqx.partition`, and join it again inside `loss_fn`."
+        )
     if validation is None and (patience is not None or validation_weights is not None):
         raise ValueError("`patience` and `validation_weights` need data: pass `validation=(x, y)`.")
     sets = [weigh("data", data, "weights", weights)]

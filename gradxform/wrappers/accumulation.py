@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradxform.engine.arguments import check_count
 from gradxform.engine.checks import check_slot, check_state_type
 from gradxform.engine.control import run_if
-from gradxform.engine.devices import full_like, new_counter
+from gradxform.engine.devices import full_like, new_counter, sharded_like
 from gradxform.engine.layout import Layout, Leaves, PyTree
 from gradxform.engine.numerics import working_dtype
 from gradxform.engine.stage import Context, Stage, only, zero_unless
@@ -48,11 +48,15 @@ class Accumulate(Stage):
 
     def init(self, params: Leaves, layout: Layout) -> AccumulateState:
         return AccumulateState(
-            new_counter(params),
-            new_counter(params, jnp.finfo(working_dtype(*params.values())).dtype),
+            new_counter(params, layout),
+            new_counter(params, layout, jnp.finfo(working_dtype(*params.values())).dtype),
             layout.build({path: _zeros(param) for path, param in params.items()}),
             self.inner.init(params, layout),
         )
+
+    def calls(self, state: Any) -> jax.Array:
+        check_state_type(state, AccumulateState._fields)
+        return self.inner.calls(state.inner) * self.every + state.micro_step
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AccumulateState]:
         check_state_type(state, AccumulateState._fields)
@@ -100,4 +104,6 @@ def _blend(mean: jax.Array, grad: Any, share: jax.Array, is_first: jax.Array) ->
     """The running mean with one more gradient. One of no weight counts for nothing, NaN or not."""
     share = share.astype(jnp.finfo(mean.dtype).dtype)
     old = jnp.where(is_first, 0, (1 - share) * mean)
-    return old if grad is None else old + jnp.where(share == 0, 0, share * grad.astype(mean.dtype))
+    if grad is None:
+        return old
+    return old + jnp.where(share == 0, 0, share * sharded_like(grad, mean).astype(mean.dtype))

@@ -38,7 +38,11 @@ class Guard(Stage):
     inner: Stage
 
     def init(self, params: Leaves, layout: Layout) -> GuardState:
-        return GuardState(new_counter(params), self.inner.init(params, layout))
+        return GuardState(new_counter(params, layout), self.inner.init(params, layout))
+
+    def calls(self, state: Any) -> jax.Array:
+        check_state_type(state, GuardState._fields)
+        return self.inner.calls(state.inner) + state.skipped_steps
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, GuardState]:
         check_state_type(state, GuardState._fields)

@@ -51,10 +51,12 @@ class Groups(Stage):
             for name, stage, paths in self._assign(params, layout)
         }
 
+    def calls(self, state: Any) -> Any:
+        self._check(state)
+        return self.stages[0].calls(state[str(self.patterns[0])])
+
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
-        names = {str(pattern) for pattern in self.patterns}
-        if not isinstance(state, Mapping) or set(state) != names:
-            raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
+        self._check(state)
         updates, new = {}, {}
         for name, stage, paths in self._assign(grads, context.layout):
             part, new[name] = stage.update(only(grads, paths), state[name], context.within(paths))
@@ -62,8 +64,21 @@ class Groups(Stage):
         return updates, new
 
     def frozen(self, layout: Layout) -> set[str]:
-        parts = (stage.frozen(layout) & paths for _, stage, paths in self._assign({}, layout))
-        return set().union(*parts)
+        frozen: set[str] = set()
+        for name, stage, paths in self._assign({}, layout):
+            chosen = stage.frozen(layout)
+            if chosen and not chosen & paths:
+                raise ValueError(
+                    f"`freeze` in the group '{name}' matches only leaves of other groups, such as "
+                    f"{describe(min(chosen))}. Put `freeze` around `groups`."
+                )
+            frozen |= chosen & paths
+        return frozen
+
+    def _check(self, state: Any) -> None:
+        names = {str(pattern) for pattern in self.patterns}
+        if not isinstance(state, Mapping) or set(state) != names:
+            raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
 
     def _assign(self, leaves: Leaves, layout: Layout) -> list[tuple[str, Stage, set[str]]]:
         free, assigned = set(layout.leaves), []
@@ -90,6 +105,9 @@ class Freeze(Stage):
 
     def init(self, params: Leaves, layout: Layout) -> Any:
         return self.inner.init(params, layout)
+
+    def calls(self, state: Any) -> Any:
+        return self.inner.calls(state)
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         return self.inner.update(grads, state, context)

@@ -41,3 +41,8 @@ def test_mistakes_are_named(mix):
         mix(0, IMAGES[:3], LABELS, 1.0)
     with pytest.raises(ValueError, match="alpha"):
         mix(0, IMAGES, LABELS, -1.0)
+
+
+def test_a_column_of_class_numbers_is_refused():
+    with pytest.raises(ValueError, match="one_hot"):
+        augment.mixup(0, np.ones((4, 2)), np.arange(4)[:, None], 1.0)

@@ -52,5 +52,5 @@ def test_mistakes_are_named():
     state = stopper.init({"w": np.zeros((3, 1))})
     with pytest.raises(AssertionError, match="take its mean"):
         stopper.update(state, np.ones(2), state.best_params)
-    with pytest.raises(ValueError, match=r"\['w'\]` has shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"'w' has shape \(3,\)"):
         stopper.update(state, 1.0, {"w": np.zeros(3)})
