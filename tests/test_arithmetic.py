@@ -125,3 +125,18 @@ def test_schedules_that_hold_arrays_are_told_apart():
     for rate in (1.0, 2.0):
         tx = gx.sgd(Table(jnp.full(2, rate)))
         assert tx.update(1.0, tx.init(0.0))[0] == -rate
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_keys_flags_and_integers_among_the_parameters(jit):
+    fixed = {"key": jax.random.key(0), "flag": jnp.array(True), "n": jnp.array(100)}
+    params, tx = fixed | {"w": jnp.ones(())}, gx.adamw(0.5, weight_decay=0.0)
+
+    @jit
+    def run(params):
+        grads = jax.grad(lambda p: p["w"], allow_int=True)(params)
+        return gx.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+
+    new = run(params)
+    assert_close(new.pop("w"), 0.5, rtol=1e-4)
+    assert new == fixed

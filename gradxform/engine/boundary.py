@@ -37,7 +37,7 @@ def update(
         run = _update
     else:
         run, extras = _jitted_update, only(extras, {"weight"})
-    if run is _jitted_update and _all_float_arrays((grads, params)):
+    if run is _jitted_update and _all_jax_arrays((grads, params)):
         return run(stage, grads, state, params, lr_scale, extras)
 
     grads, layout = jax.tree.map(_as_array, grads), Layout.of(params)
@@ -62,7 +62,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     >>> gx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([0.5, -0.5])})
     {'w': Array([1.5, 0.5], dtype=float32)}
     """
-    if _all_float_arrays((params, updates)):
+    if _all_jax_arrays((params, updates)):
         return _apply_updates(params, updates)
     layout = Layout.of(params)
     new = Layout.of(_apply_updates(*jax.tree.map(_as_array, (params, updates)))).leaves
@@ -72,7 +72,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 
 @jax.jit
 def _apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    layout, changes = Layout.of(params), Layout.of(updates)
+    layout, changes = Layout.of(params), Layout.of(jax.tree.map(_as_array, updates))
     check_gradients(changes, layout, "update")
     steps = {p: x for p, x in changes.leaves.items() if x is not None}
     with jax.numpy_dtype_promotion("standard"):
@@ -87,6 +87,7 @@ def _update(
         raise TypeError(
             "`params` holds optimizer state. The order is `update(grads, state, params)`."
         )
+    grads, params = jax.tree.map(_as_array, (grads, params))
     given = Layout.of(grads)
     layout = given if params is None else Layout.of(params)
     check_gradients(given, layout, "gradient")
@@ -144,12 +145,9 @@ def _round(updates: Leaves, params: Leaves | None, grads: Leaves, state: Any) ->
     }
 
 
-def _all_float_arrays(tree: PyTree) -> bool:
+def _all_jax_arrays(tree: PyTree) -> bool:
     """The common case, which needs no conversion before `jit`."""
-    leaves = jax.tree.leaves(tree)
-    return all(issubclass(kind, jax.Array) for kind in set(map(type, leaves))) and all(
-        jnp.issubdtype(dtype, jnp.inexact) for dtype in {leaf.dtype for leaf in leaves}
-    )
+    return all(issubclass(kind, jax.Array) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def _as_array(leaf: Any) -> jax.Array | None:
