@@ -26,7 +26,7 @@ def main() -> None:
                 )
                 for tx in (*RECIPES[name][:2], optax.sgd(1e-3))
             ]
-            result = race(runners)
+            result = race(runners, budget=25)
             ours, theirs, plain = map(report.milliseconds, result.seconds)
             report.row(name, size * lm.CONTEXT, ours, theirs, f"{result.ratios[1]:.2f}x", plain)
 
