@@ -23,7 +23,7 @@ def init(stage: Stage, params: PyTree) -> Any:
     """The first state of `stage` for any tree of parameters."""
     layout = Layout.of(jax.tree.map(_as_array, params))
     with jax.numpy_dtype_promotion("standard"):
-        return stage.init(_trained(stage, layout), layout)
+        return stage.init(_without(float_leaves(layout), stage.frozen(layout)), layout)
 
 
 def update(
@@ -91,13 +91,13 @@ def _update(
     given = Layout.of(grads)
     layout = given if params is None else Layout.of(params)
     check_gradients(given, layout, "gradient")
-    floats = only(float_leaves(given), float_leaves(layout))
-    trained = _trained(stage, layout)
+    float_params, frozen = float_leaves(layout), stage.frozen(layout)
+    floats, trained = only(float_leaves(given), float_params), _without(float_params, frozen)
     context = Context(layout, None if params is None else trained, lr_scale, extras)
 
     with jax.numpy_dtype_promotion("standard"):
         updates, state = stage.update(only(floats, trained), state, context)
-        updates = only(updates, updates.keys() - stage.frozen(layout))
+        updates = _without(updates, frozen)
         if lr_scale is not None:
             updates = _scale(updates, lr_scale, stage, state)
         updates = _round(updates, context.params, floats, state)
@@ -113,8 +113,8 @@ def _update(
 _jitted_update = jax.jit(_update)
 
 
-def _trained(stage: Stage, layout: Layout) -> Leaves:
-    return only(float_leaves(layout), layout.leaves.keys() - stage.frozen(layout))
+def _without(leaves: Leaves, paths: set[str]) -> Leaves:
+    return only(leaves, leaves.keys() - paths)
 
 
 def _scale(updates: Leaves, lr_scale: Any, stage: Stage, state: Any) -> Leaves:
