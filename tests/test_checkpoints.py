@@ -12,7 +12,7 @@ from flax import serialization
 
 import gradxform as gx
 from tests.programs import checkpoints
-from tests.programs.checkpoints import advance, load, start
+from tests.programs.checkpoints import advance, load, recipes, start
 from tests.support import (
     ROOT,
     assert_close,
@@ -26,26 +26,28 @@ from tests.support import (
 )
 
 LIBRARIES = ["flax", "orbax"]
+FOLDERS = sorted((ROOT / "tests/checkpoints").iterdir())
 
 
 def test_a_killed_run_resumes_bit_for_bit_in_another_process(tmp_path):
-    finish(start_python(checkpoints.__file__, tmp_path), -signal.SIGKILL)
+    finish(start_python(checkpoints.__file__, FOLDERS[-1], tmp_path), -signal.SIGKILL)
+    txs = recipes(FOLDERS[-1])
     for library in LIBRARIES:
-        for name, run in load(tmp_path, library).items():
-            assert_same(advance(name, run, range(3, 6)), advance(name, start(name), range(6)))
+        for name, run in load(tmp_path, library, txs).items():
+            tx = txs[name]
+            assert_same(advance(tx, run, range(3, 6)), advance(tx, start(name, tx), range(6)))
 
 
-@pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests/checkpoints").iterdir()), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
 def test_released_state_loads_whole_and_continues(folder):
     """Rounding may fall the other way on another compiler, so rounded runs get some room."""
     saved = serialization.msgpack_restore((folder / "flax.msgpack").read_bytes())
     for library in LIBRARIES:
-        runs = load(folder, library)
+        runs = load(folder, library, recipes(folder))
         assert_same(serialization.to_state_dict(runs), saved)
         for name, run in runs.items():
-            ends = advance(name, run, range(3, 6)), advance(name, start(name), range(6))
+            tx = recipes(folder)[name]
+            ends = advance(tx, run, range(3, 6)), advance(tx, start(name, tx), range(6))
             new, expected = (jax.tree.map(np.float32, end["params"]) for end in ends)
             rounded = name in ("16bit", "8bit", "bfloat16")
             errors = jax.tree.map(lambda a, b: np.abs(a - b).mean(), new, expected)
