@@ -1,10 +1,9 @@
 """JAX optimizers and regularizers that go wherever an optax transformation does."""
 
 from gradxform.engine.boundary import apply_updates
-from gradxform.engine.norms import global_norm
-from gradxform.engine.numerics import abs_sq, safe_sqrt
 from gradxform.engine.rule import Rule, Slot, Step
 from gradxform.flatness import sam, sharpness
+from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.optimizers import (
     adadelta,
     adagrad,
@@ -36,6 +35,7 @@ from gradxform.transforms import (
     scale_by_rms,
     weight_decay,
 )
+from gradxform.trees.norm import global_norm
 from gradxform.wrappers.accumulation import accumulate
 from gradxform.wrappers.compression import compress
 from gradxform.wrappers.guard import skip_nonfinite

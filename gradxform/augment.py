@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import as_key, check_number
-from gradxform.engine.numerics import widen_with_result_dtype
+from gradxform.numerics.arguments import as_key, check_number
+from gradxform.numerics.dtypes import widen_with_result_dtype
 
 __all__ = ["cutmix", "mixup"]
 

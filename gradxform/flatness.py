@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import check_count, check_number
-from gradxform.engine.layout import Layout, floats_in
-from gradxform.engine.norms import global_norm
-from gradxform.engine.numerics import widen
+from gradxform.numerics.arguments import check_count, check_number
+from gradxform.numerics.dtypes import widen
 from gradxform.perturbation import perturb
+from gradxform.trees.norm import global_norm
+from gradxform.trees.paths import FlatTree, floats_in
 
 
 def sam(
@@ -58,10 +58,10 @@ def sharpness(
     2.0
     """
     check_count("iterations", iterations)
-    layout, point = Layout.of(params), {path: widen(x) for path, x in floats_in(params).items()}
+    flat, point = FlatTree.of(params), {path: widen(x) for path, x in floats_in(params).items()}
     if optax.tree.size(point) == 0:
         raise ValueError("`params` holds no floats, so the loss has no Hessian. Pass float arrays.")
-    gradient = jax.grad(lambda point: loss_fn(layout.build(layout.leaves | point)))
+    gradient = jax.grad(lambda point: loss_fn(flat.build(flat.leaves | point)))
 
     def hessian_times(vector: Any) -> Any:
         return optax.tree.conj(jax.jvp(gradient, (point,), (vector,))[1])

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradxform import transforms as pieces
-from gradxform.engine.arguments import Rate, Scalar, check_annotated
 from gradxform.engine.transformation import Transformation, transformation
+from gradxform.numerics.arguments import Rate, Scalar, check_annotated
 
 
 @transformation

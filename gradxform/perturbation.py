@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine import random
-from gradxform.engine.arguments import Scalar, as_key, check_number
-from gradxform.engine.layout import Layout, PyTree, floats_in
-from gradxform.engine.numerics import is_half, widen
-from gradxform.engine.rounding import round_stochastically
+from gradxform.numerics import random
+from gradxform.numerics.arguments import Scalar, as_key, check_number
+from gradxform.numerics.dtypes import is_half, widen
+from gradxform.numerics.rounding import round_stochastically
+from gradxform.trees.paths import FlatTree, PyTree, floats_in
 
 
 def perturb(key: Any, tree: PyTree, std: Scalar) -> PyTree:
@@ -22,10 +22,10 @@ def perturb(key: Any, tree: PyTree, std: Scalar) -> PyTree:
     (0.5, 3)
     """
     check_number("std", std, "[0, inf)")
-    layout, floats = Layout.of(tree), floats_in(tree)
-    if layout.leaves and not floats:
+    flat, floats = FlatTree.of(tree), floats_in(tree)
+    if flat.leaves and not floats:
         raise TypeError("`tree` has no floating-point leaf to perturb. Convert it to float32.")
-    return layout.build(layout.leaves | _perturb(as_key(key), floats, std))
+    return flat.build(flat.leaves | _perturb(as_key(key), floats, std))
 
 
 @jax.jit

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import check_count
+from gradxform.numerics.arguments import check_count
 from gradxform.study import Fit
 
 try:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import check_count, check_number
-from gradxform.engine.layout import Layout, describe, numbers_in
+from gradxform.numerics.arguments import check_count, check_number
+from gradxform.trees.paths import FlatTree, describe, numbers_in
 
 
 class EarlyStoppingState(NamedTuple):
@@ -69,7 +69,7 @@ class EarlyStopping:
         step = running.astype(jnp.int32)
         waited = jnp.where(improved, 0, state.waited + step)
 
-        best = Layout.of(state.best_params)
+        best = FlatTree.of(state.best_params)
 
         def keep(path: str, param: Any) -> Any:
             before = jnp.shape(best.leaves[path]) if path in best.leaves else "no such leaf"
@@ -114,5 +114,5 @@ def early_stopping(patience: int, min_delta: ArrayLike = 0.0) -> EarlyStopping:
 
 
 def _map_numbers(function: Callable[[str, Any], Any], tree: Any) -> Any:
-    layout = Layout.of(tree)
-    return layout.build(layout.leaves | {p: function(p, x) for p, x in numbers_in(tree).items()})
+    flat = FlatTree.of(tree)
+    return flat.build(flat.leaves | {p: function(p, x) for p, x in numbers_in(tree).items()})

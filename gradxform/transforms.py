@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 
-from gradxform.engine.arguments import Decay, Rate, Scalar, check_annotated
 from gradxform.engine.chain import join
-from gradxform.engine.layout import Layout, PyTree
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage
 from gradxform.engine.transformation import as_stage, transformation
+from gradxform.numerics.arguments import Decay, Rate, Scalar, check_annotated
 from gradxform.rules.adam import ScaleByAdam
 from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
 from gradxform.rules.learning_rate import ScaleByLearningRate
 from gradxform.rules.momentum import ScaleByLion, ScaleByMomentum
-from gradxform.rules.muon import Matrices, Orthogonalize
+from gradxform.rules.muon import Orthogonalize
 from gradxform.rules.regularizers import ClipByGlobalNorm, GradientNoise, L1Penalty, WeightDecay
+from gradxform.trees.matrices import Matrices
+from gradxform.trees.paths import FlatTree, PyTree
 
 
 @transformation
@@ -153,7 +154,7 @@ def muon_matrices(
     >>> gx.muon_matrices({"embed": w, "mlp": {"kernel": w, "bias": w[0]}, "head": w})
     ['mlp/kernel']
     """
-    return sorted(Matrices.of(matrices, axes).select(Layout.of(params)))
+    return sorted(Matrices.of(matrices, axes).select(FlatTree.of(params)))
 
 
 @transformation

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradxform as gx
-from gradxform.rules.muon import _iterate
+from gradxform.numerics.linalg import _iterate
 from tests.support import assert_close, scan, tree
 
 RNG = np.random.default_rng(0)

@@ -1,1 +1,1 @@
-"""The machinery that lifts rules to pytrees. It imports no rule."""
+"""Running rules and stages."""

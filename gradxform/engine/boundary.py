@@ -8,22 +8,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine import random
-from gradxform.engine.arguments import is_array
-from gradxform.engine.checks import check_gradients, float_leaves
 from gradxform.engine.foreign import Foreign
-from gradxform.engine.layout import Layout, Leaves, PyTree, describe
-from gradxform.engine.numerics import is_half, widen
-from gradxform.engine.rounding import representable_update
 from gradxform.engine.stage import Context, Stage, find, only
 from gradxform.engine.state import State, optimizer_states
+from gradxform.numerics import random
+from gradxform.numerics.dtypes import is_array, is_half, widen
+from gradxform.numerics.rounding import representable_update
+from gradxform.trees.checks import check_gradients, float_leaves
+from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe
 
 
 def init(stage: Stage, params: PyTree) -> Any:
     """The first state of `stage` for any tree of parameters."""
-    layout = Layout.of(jax.tree.map(_as_array, params))
+    flat = FlatTree.of(jax.tree.map(_as_array, params))
     with jax.numpy_dtype_promotion("standard"):
-        return stage.init(_without(float_leaves(layout), stage.frozen(layout)), layout)
+        return stage.init(_without(float_leaves(flat), stage.frozen(flat)), flat)
 
 
 def update(
@@ -40,17 +39,17 @@ def update(
     if run is _jitted_update and _all_jax_arrays((grads, params)):
         return run(stage, grads, state, params, lr_scale, extras)
 
-    grads, layout = jax.tree.map(_as_array, grads), Layout.of(params)
-    has_gradient = {path for path, grad in Layout.of(grads).leaves.items() if grad is not None}
+    grads, flat = jax.tree.map(_as_array, grads), FlatTree.of(params)
+    has_gradient = {path for path, grad in FlatTree.of(grads).leaves.items() if grad is not None}
     # A Python number with no gradient may be a setting, as in Equinox, so it must stay a number.
     idle = {
         path: type(leaf)(0)
-        for path, leaf in layout.leaves.items()
+        for path, leaf in flat.leaves.items()
         if type(leaf) in (int, float) and path not in has_gradient
     }
-    arrays = {path: _as_array(leaf) for path, leaf in layout.leaves.items() if path not in idle}
-    updates, state = run(stage, grads, state, layout.build(arrays), lr_scale, extras)
-    return (layout.build(Layout.of(updates).leaves | idle) if idle else updates), state
+    arrays = {path: _as_array(leaf) for path, leaf in flat.leaves.items() if path not in idle}
+    updates, state = run(stage, grads, state, flat.build(arrays), lr_scale, extras)
+    return (flat.build(FlatTree.of(updates).leaves | idle) if idle else updates), state
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
@@ -64,20 +63,20 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """
     if _all_jax_arrays((params, updates)):
         return _apply_updates(params, updates)
-    layout = Layout.of(params)
-    new = Layout.of(_apply_updates(*jax.tree.map(_as_array, (params, updates)))).leaves
-    moved = {path for path, x in Layout.of(updates).leaves.items() if is_array(x) or x}
-    return layout.build(layout.leaves | {p: new[p] for p in moved if new.get(p) is not None})
+    flat = FlatTree.of(params)
+    new = FlatTree.of(_apply_updates(*jax.tree.map(_as_array, (params, updates)))).leaves
+    moved = {path for path, x in FlatTree.of(updates).leaves.items() if is_array(x) or x}
+    return flat.build(flat.leaves | {p: new[p] for p in moved if new.get(p) is not None})
 
 
 @jax.jit
 def _apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    layout, changes = Layout.of(params), Layout.of(jax.tree.map(_as_array, updates))
-    check_gradients(changes, layout, "update")
+    flat, changes = FlatTree.of(params), FlatTree.of(jax.tree.map(_as_array, updates))
+    check_gradients(changes, flat, "update")
     steps = {p: x for p, x in changes.leaves.items() if x is not None}
     with jax.numpy_dtype_promotion("standard"):
-        moved = optax.apply_updates({path: layout.leaves[path] for path in steps}, steps)
-    return layout.build(layout.leaves | moved)
+        moved = optax.apply_updates({path: flat.leaves[path] for path in steps}, steps)
+    return flat.build(flat.leaves | moved)
 
 
 def _update(
@@ -88,12 +87,12 @@ def _update(
             "`params` holds optimizer state. The order is `update(grads, state, params)`."
         )
     grads, params = jax.tree.map(_as_array, (grads, params))
-    given = Layout.of(grads)
-    layout = given if params is None else Layout.of(params)
-    check_gradients(given, layout, "gradient")
-    float_params, frozen = float_leaves(layout), stage.frozen(layout)
+    given = FlatTree.of(grads)
+    flat = given if params is None else FlatTree.of(params)
+    check_gradients(given, flat, "gradient")
+    float_params, frozen = float_leaves(flat), stage.frozen(flat)
     floats, trained = only(float_leaves(given), float_params), _without(float_params, frozen)
-    context = Context(layout, None if params is None else trained, lr_scale, extras)
+    context = Context(flat, None if params is None else trained, lr_scale, extras)
 
     with jax.numpy_dtype_promotion("standard"):
         updates, state = stage.update(only(floats, trained), state, context)
@@ -101,13 +100,13 @@ def _update(
         if lr_scale is not None:
             updates = _scale(updates, lr_scale, stage, state)
         updates = _round(updates, context.params, floats, state)
-        for path, leaf in layout.leaves.items():
+        for path, leaf in flat.leaves.items():
             if leaf is not None:
                 step = updates[path] if path in updates else jnp.zeros_like(leaf)
                 updates[path] = step.astype(
                     jnp.promote_types(leaf.dtype, floats.get(path, leaf).dtype)
                 )
-    return layout.build(updates), state
+    return flat.build(updates), state
 
 
 _jitted_update = jax.jit(_update)

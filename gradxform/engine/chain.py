@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gradxform.engine.checks import FRESH_STATE
 from gradxform.engine.foreign import Foreign
-from gradxform.engine.layout import Layout, Leaves
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Context, Stage, find
 from gradxform.engine.state import make_state, optimizer_states
+from gradxform.trees.checks import FRESH_STATE
+from gradxform.trees.paths import FlatTree, Leaves
 
 
 class Chain(Stage):
@@ -21,8 +21,8 @@ class Chain(Stage):
 
     stages: tuple[Stage, ...]
 
-    def init(self, params: Leaves, layout: Layout) -> Any:
-        states = {index: self.stages[index].init(params, layout) for index in self._owners()}
+    def init(self, params: Leaves, flat: FlatTree) -> Any:
+        states = {index: self.stages[index].init(params, flat) for index in self._owners()}
         self._check_hidden_order(states)
         return _pack(tuple(states.values()))
 

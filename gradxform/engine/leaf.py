@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine import random
-from gradxform.engine.checks import check_rule_output
-from gradxform.engine.devices import full_like, scalar_beside, sharded_like
-from gradxform.engine.numerics import is_float, keep_squarable, widen, working_dtype
 from gradxform.engine.rule import Rule, Step
-from gradxform.engine.storage import Full, Stored, format_for, format_of
+from gradxform.numerics import random
+from gradxform.numerics.dtypes import is_float, widen, working_dtype
+from gradxform.numerics.elementwise import keep_squarable
+from gradxform.numerics.formats import Full, Stored, format_for, format_of
+from gradxform.numerics.sharding import full_like, scalar_beside, sharded_like
+from gradxform.trees.checks import check_rule_output
 
 StoredSlots = dict[str, Stored]
 

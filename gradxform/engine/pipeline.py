@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine import random
-from gradxform.engine.checks import FRESH_STATE, check_slot, check_state_type
-from gradxform.engine.devices import new_counter
-from gradxform.engine.layout import Layout, Leaves, describe
 from gradxform.engine.leaf import StoredSlots, init_leaf, update_leaf
 from gradxform.engine.rule import Rule, Step
-from gradxform.engine.stage import Context, Stage, only
+from gradxform.engine.stage import Context, Stage, new_counter, only
 from gradxform.engine.state import State, make_state
-from gradxform.engine.storage import Stored, stored_dtypes
+from gradxform.numerics import random
+from gradxform.numerics.formats import Stored, stored_dtypes
+from gradxform.trees.checks import FRESH_STATE, check_slot, check_state_type
+from gradxform.trees.paths import FlatTree, Leaves, describe
 
 
 class Pipeline(Stage):
@@ -44,17 +43,17 @@ class Pipeline(Stage):
         check_state_type(state, self.state_fields())
         return state.count
 
-    def init(self, params: Leaves, layout: Layout) -> State:
-        values: dict[str, Any] = {"count": new_counter(params, layout), "scales": {}}
-        values["last_learning_rate"] = new_counter(params, layout, jnp.float32)
+    def init(self, params: Leaves, flat: FlatTree) -> State:
+        values: dict[str, Any] = {"count": new_counter(params, flat), "scales": {}}
+        values["last_learning_rate"] = new_counter(params, flat, jnp.float32)
         for rule, fields in zip(self.rules, self.slot_fields(), strict=True):
-            leaves = _leaves_of(rule, params, layout)
+            leaves = _leaves_of(rule, params, flat)
             stored = {path: init_leaf(rule, leaf) for path, leaf in leaves.items() if fields}
             for name, field in fields.items():
-                values[field] = layout.build({p: s[name].data for p, s in stored.items()})
+                values[field] = flat.build({p: s[name].data for p, s in stored.items()})
                 values["scales"] |= _scales(field, {p: s[name] for p, s in stored.items()})
-        if not layout.leaves:  # `optax.tree_map_params` takes a leaf here to mean "not parameters"
-            values["scales"] = new_counter(params, layout, jnp.float32)
+        if not flat.leaves:  # `optax.tree_map_params` takes a leaf here to mean "not parameters"
+            values["scales"] = new_counter(params, flat, jnp.float32)
         return make_state({field: values[field] for field in self.state_fields()})
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, State]:
@@ -82,7 +81,7 @@ class _Run:
     def __init__(self, grads: Leaves, state: Any, context: Context) -> None:
         self.grads, self.state, self.context = dict(grads), state, context
         self.queue: list[tuple[Rule, Step, dict[str, str], Leaves]] = []
-        self.old: dict[str, Layout] = {}
+        self.old: dict[str, FlatTree] = {}
         self.new: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
 
     def add(self, rule: Rule, fields: dict[str, str]) -> Any:
@@ -91,11 +90,11 @@ class _Run:
             raise ValueError(
                 f"{type(rule).__name__} needs the parameters: call `update(grads, state, params)`."
             )
-        leaves = _leaves_of(rule, self.grads, self.context.layout)
+        leaves = _leaves_of(rule, self.grads, self.context.flat)
         for field in fields.values():
-            self.old[field] = Layout.of(getattr(self.state, field))
+            self.old[field] = FlatTree.of(getattr(self.state, field))
             dtypes = functools.partial(stored_dtypes, bits=rule.storage_bits)
-            check_slot(field, self.old[field], leaves, self.context.layout, dtypes)
+            check_slot(field, self.old[field], leaves, self.context.flat, dtypes)
         count = jnp.asarray(self.state.count)
 
         def incoming() -> list[jax.Array]:
@@ -152,8 +151,8 @@ class _Run:
         return slots
 
 
-def _leaves_of(rule: Rule, leaves: Leaves, layout: Layout) -> Leaves:
-    return leaves if rule.mask is None else only(leaves, rule.mask.select(layout))
+def _leaves_of(rule: Rule, leaves: Leaves, flat: FlatTree) -> Leaves:
+    return leaves if rule.mask is None else only(leaves, rule.mask.select(flat))
 
 
 def _scales(field: str, stored: dict[str, Stored]) -> Leaves:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 
-from gradxform.engine import random
-from gradxform.engine.arguments import Scalar, as_key, check_annotated
-from gradxform.engine.masks import as_mask
 from gradxform.engine.settings import Settings
+from gradxform.numerics import random
+from gradxform.numerics.arguments import Scalar, as_key, check_annotated
+from gradxform.trees.masks import as_mask
 
 Slots = MutableMapping[str, jax.Array]
 Gradients = Callable[[], list[jax.Array]]

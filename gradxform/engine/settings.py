@@ -6,7 +6,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 import numpy as np
 
-from gradxform.engine.arguments import is_array
+from gradxform.numerics.dtypes import is_array
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

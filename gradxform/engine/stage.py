@@ -1,14 +1,17 @@
 """The interface that pipelines, wrappers and optax transforms share inside the engine."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.layout import Layout, Leaves
 from gradxform.engine.settings import Settings
+from gradxform.numerics.dtypes import is_float
+from gradxform.numerics.sharding import scalar_beside
+from gradxform.trees.paths import FlatTree, Leaves
 
 T = TypeVar("T")
 
@@ -17,7 +20,7 @@ T = TypeVar("T")
 class Context:
     """All that a stage may know about one call of `update`, besides its gradients and state."""
 
-    layout: Layout  # the whole tree, which patterns and masks refer to
+    flat: FlatTree  # the whole tree, which patterns and masks refer to
     params: Leaves | None  # the parameters that this stage is in charge of
     lr_scale: Any = None
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -45,7 +48,7 @@ class Context:
 class Stage(Settings):
     """A transform over flat dicts of floating-point leaves."""
 
-    def init(self, params: Leaves, layout: Layout) -> Any:
+    def init(self, params: Leaves, flat: FlatTree) -> Any:
         raise NotImplementedError
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
@@ -56,10 +59,10 @@ class Stage(Settings):
         """The number of earlier updates, which a neighbour with no state of its own counts by."""
         raise NotImplementedError
 
-    def frozen(self, layout: Layout) -> set[str]:
+    def frozen(self, flat: FlatTree) -> set[str]:
         """The paths that this stage, or one inside it, gives no update. No stage sees those."""
         inside = find(list(vars(self).values()), Stage)
-        return {path for stage in inside for path in stage.frozen(layout)}
+        return {path for stage in inside for path in stage.frozen(flat)}
 
 
 def only(leaves: Leaves, paths: Container[str]) -> Leaves:
@@ -76,3 +79,14 @@ def find(tree: Any, kind: type[T]) -> Iterator[T]:
 def zero_unless(condition: jax.Array, updates: Leaves) -> Leaves:
     """The updates if `condition` holds, and otherwise zeros."""
     return {path: jnp.where(condition, update, 0) for path, update in updates.items()}
+
+
+def new_counter(params: Leaves, flat: FlatTree, dtype: Any = jnp.int32) -> jax.Array:
+    """A zero that lives where the parameters do, or if there are none, the rest of the tree."""
+    leaves = params.values() or filter(is_float, flat.leaves.values())
+    return _zero_beside(next(iter(leaves), 0.0), dtype)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
+    return scalar_beside(x, jnp.zeros((), dtype))

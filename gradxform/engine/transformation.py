@@ -10,12 +10,12 @@ from typing import Any, ParamSpec
 import optax
 
 from gradxform.engine import boundary
-from gradxform.engine.arguments import check_number
 from gradxform.engine.foreign import Foreign
-from gradxform.engine.layout import PyTree
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage
+from gradxform.numerics.arguments import check_number
+from gradxform.trees.paths import PyTree
 
 P = ParamSpec("P")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from jax import Array
 
-from gradxform.engine.arguments import Decay, Positive
-from gradxform.engine.numerics import abs_sq, safe_sqrt
 from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
+from gradxform.numerics.arguments import Decay, Positive
+from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 
 
 class ScaleByAdam(Rule):

@@ -5,9 +5,9 @@ from typing import Any
 from jax import Array
 from jax.lax import rsqrt
 
-from gradxform.engine.arguments import Decay, Fraction, NonNegative, Positive, Scalar
-from gradxform.engine.numerics import abs_sq, safe_sqrt
 from gradxform.engine.rule import Rule, Slot, Slots, Step
+from gradxform.numerics.arguments import Decay, Fraction, NonNegative, Positive, Scalar
+from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 
 
 class ScaleByAdagrad(Rule):

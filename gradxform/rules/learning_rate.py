@@ -4,8 +4,8 @@ from typing import Any
 
 from jax import Array
 
-from gradxform.engine.arguments import Rate, Scalar, scheduled
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
+from gradxform.numerics.arguments import Rate, Scalar, scheduled
 
 
 class ScaleByLearningRate(Rule):

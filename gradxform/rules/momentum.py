@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradxform.engine.arguments import Decay, Fraction
 from gradxform.engine.rule import Rule, Slot, Slots, Step
+from gradxform.numerics.arguments import Decay, Fraction
 
 
 class ScaleByMomentum(Rule):

@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradxform.engine.arguments import Limit, NonNegative, Rate, Scalar, scheduled
-from gradxform.engine.norms import scaled_norm
-from gradxform.engine.numerics import safe_sqrt
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
+from gradxform.numerics.arguments import Limit, NonNegative, Rate, Scalar, scheduled
+from gradxform.numerics.elementwise import safe_sqrt
+from gradxform.numerics.norms import scaled_norm
 
 
 class Penalty(Rule):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.engine.numerics import widen
+from gradxform.numerics.dtypes import widen
 from gradxform.study.trees import as_examples, is_traced, take
 
 Carry = TypeVar("Carry")

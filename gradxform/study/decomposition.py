@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import as_key, check_count
-from gradxform.engine.numerics import widen
+from gradxform.numerics.arguments import as_key, check_count
+from gradxform.numerics.dtypes import widen
 from gradxform.study.trees import as_pair, check_predictions, map_in_chunks
 
 

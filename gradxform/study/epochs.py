@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.numerics import widen
+from gradxform.numerics.dtypes import widen
 from gradxform.study.batches import Examples, fold_batches
 from gradxform.study.resampling import shuffle
 from gradxform.study.trees import all_finite

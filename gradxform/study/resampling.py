@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import as_key
-from gradxform.engine.random import mix
+from gradxform.numerics.arguments import as_key
+from gradxform.numerics.random import mix
 from gradxform.study.trees import as_examples, take
 
 

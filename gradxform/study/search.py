@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import as_key, check_count
-from gradxform.engine.numerics import widen
+from gradxform.numerics.arguments import as_key, check_count
+from gradxform.numerics.dtypes import widen
 from gradxform.study.resampling import split_folds
 from gradxform.study.training import has_diverged
 from gradxform.study.trees import as_examples, is_traced, map_in_chunks, take

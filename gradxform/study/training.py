@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from gradxform.engine.arguments import as_key, check_count
+from gradxform.numerics.arguments import as_key, check_count
 from gradxform.stopping import early_stopping
 from gradxform.study.batches import weigh
 from gradxform.study.epochs import Loop, Run

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.arguments import check_count
-from gradxform.engine.checks import check_slot, check_state_type
-from gradxform.engine.control import run_if
-from gradxform.engine.devices import full_like, new_counter, sharded_like
-from gradxform.engine.layout import Layout, Leaves, PyTree
-from gradxform.engine.numerics import working_dtype
-from gradxform.engine.stage import Context, Stage, only, zero_unless
-from gradxform.engine.storage import Full
+from gradxform.engine.stage import Context, Stage, new_counter, only, zero_unless
 from gradxform.engine.transformation import as_stage, transformation
+from gradxform.numerics.arguments import check_count
+from gradxform.numerics.dtypes import working_dtype
+from gradxform.numerics.formats import Full
+from gradxform.numerics.sharding import full_like, sharded_like
+from gradxform.numerics.xla import run_if
+from gradxform.trees.checks import check_slot, check_state_type
+from gradxform.trees.paths import FlatTree, Leaves, PyTree
 
 
 @transformation
@@ -46,12 +46,12 @@ class Accumulate(Stage):
     inner: Stage
     every: int
 
-    def init(self, params: Leaves, layout: Layout) -> AccumulateState:
+    def init(self, params: Leaves, flat: FlatTree) -> AccumulateState:
         return AccumulateState(
-            new_counter(params, layout),
-            new_counter(params, layout, jnp.finfo(working_dtype(*params.values())).dtype),
-            layout.build({path: _zeros(param) for path, param in params.items()}),
-            self.inner.init(params, layout),
+            new_counter(params, flat),
+            new_counter(params, flat, jnp.finfo(working_dtype(*params.values())).dtype),
+            flat.build({path: _zeros(param) for path, param in params.items()}),
+            self.inner.init(params, flat),
         )
 
     def calls(self, state: Any) -> jax.Array:
@@ -60,8 +60,8 @@ class Accumulate(Stage):
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AccumulateState]:
         check_state_type(state, AccumulateState._fields)
-        layout = Layout.of(state.mean)
-        check_slot("mean", layout, grads, context.layout, lambda _: Full.dtypes)
+        flat = FlatTree.of(state.mean)
+        check_slot("mean", flat, grads, context.flat, lambda _: Full.dtypes)
         given = context.extras.get("weight")
         weight = jnp.asarray(1 if given is None else given).astype(state.weight.dtype)
         weight = context.commit(weight, jnp.zeros_like(weight))
@@ -69,7 +69,7 @@ class Accumulate(Stage):
         share = weight / jnp.where(total == 0, 1, total)
         means = {
             path: _blend(mean, grads.get(path), share, state.weight == 0)
-            for path, mean in layout.leaves.items()
+            for path, mean in flat.leaves.items()
             if mean is not None
         }
         closing = context.active_and(state.micro_step + 1 >= self.every)
@@ -90,7 +90,7 @@ class Accumulate(Stage):
         means, inner = run_if(stepping, step, (means, state.inner))
         micro_step = context.commit(state.micro_step + 1, state.micro_step)
         micro_step, total = (jnp.where(closing, 0, x) for x in (micro_step, total))
-        new = AccumulateState(micro_step, total, layout.build(means), inner)
+        new = AccumulateState(micro_step, total, flat.build(means), inner)
         return zero_unless(stepping, means), new
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from gradxform.engine.arguments import check_count
 from gradxform.engine.foreign import Foreign
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage, find
 from gradxform.engine.transformation import as_stage, transformation
+from gradxform.numerics.arguments import check_count
 
 
 @transformation

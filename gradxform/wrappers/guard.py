@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.checks import check_state_type
-from gradxform.engine.devices import new_counter
-from gradxform.engine.layout import Layout, Leaves
-from gradxform.engine.norms import scaled_norm
-from gradxform.engine.stage import Context, Stage, zero_unless
+from gradxform.engine.stage import Context, Stage, new_counter, zero_unless
 from gradxform.engine.transformation import as_stage, transformation
+from gradxform.numerics.norms import scaled_norm
+from gradxform.trees.checks import check_state_type
+from gradxform.trees.paths import FlatTree, Leaves
 
 
 @transformation
@@ -37,8 +36,8 @@ class GuardState(NamedTuple):
 class Guard(Stage):
     inner: Stage
 
-    def init(self, params: Leaves, layout: Layout) -> GuardState:
-        return GuardState(new_counter(params, layout), self.inner.init(params, layout))
+    def init(self, params: Leaves, flat: FlatTree) -> GuardState:
+        return GuardState(new_counter(params, flat), self.inner.init(params, flat))
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, GuardState._fields)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradxform.engine.checks import FRESH_STATE
-from gradxform.engine.layout import Layout, Leaves, describe
-from gradxform.engine.masks import Pattern, near_paths
 from gradxform.engine.stage import Context, Stage, only
 from gradxform.engine.transformation import as_stage, transformation
+from gradxform.trees.checks import FRESH_STATE
+from gradxform.trees.masks import Pattern, near_paths
+from gradxform.trees.paths import FlatTree, Leaves, describe
 
 
 @transformation
@@ -45,10 +45,10 @@ class Groups(Stage):
     patterns: tuple[Pattern, ...]
     stages: tuple[Stage, ...]
 
-    def init(self, params: Leaves, layout: Layout) -> dict[str, Any]:
+    def init(self, params: Leaves, flat: FlatTree) -> dict[str, Any]:
         return {
-            name: stage.init(only(params, paths), layout)
-            for name, stage, paths in self._assign(params, layout)
+            name: stage.init(only(params, paths), flat)
+            for name, stage, paths in self._assign(params, flat)
         }
 
     def calls(self, state: Any) -> Any:
@@ -58,15 +58,15 @@ class Groups(Stage):
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
         self._check(state)
         updates, new = {}, {}
-        for name, stage, paths in self._assign(grads, context.layout):
+        for name, stage, paths in self._assign(grads, context.flat):
             part, new[name] = stage.update(only(grads, paths), state[name], context.within(paths))
             updates.update(part)
         return updates, new
 
-    def frozen(self, layout: Layout) -> set[str]:
+    def frozen(self, flat: FlatTree) -> set[str]:
         frozen: set[str] = set()
-        for name, stage, paths in self._assign({}, layout):
-            chosen = stage.frozen(layout)
+        for name, stage, paths in self._assign({}, flat):
+            chosen = stage.frozen(flat)
             if chosen and not chosen & paths:
                 raise ValueError(
                     f"`freeze` in the group '{name}' matches only leaves of other groups, such as "
@@ -80,14 +80,14 @@ class Groups(Stage):
         if not isinstance(state, Mapping) or set(state) != names:
             raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
 
-    def _assign(self, leaves: Leaves, layout: Layout) -> list[tuple[str, Stage, set[str]]]:
-        free, assigned = set(layout.leaves), []
+    def _assign(self, leaves: Leaves, flat: FlatTree) -> list[tuple[str, Stage, set[str]]]:
+        free, assigned = set(flat.leaves), []
         for pattern, stage in zip(self.patterns, self.stages, strict=True):
-            paths = pattern.select(layout) & free
-            if layout.leaves and not paths:
+            paths = pattern.select(flat) & free
+            if flat.leaves and not paths:
                 raise ValueError(
                     f"The group '{pattern}' takes no leaf, since earlier patterns took all that it "
-                    f"matches. {near_paths(str(pattern), layout.leaves)} Move it up, or remove it."
+                    f"matches. {near_paths(str(pattern), flat.leaves)} Move it up, or remove it."
                 )
             free -= paths
             assigned.append((str(pattern), stage, paths))
@@ -103,8 +103,8 @@ class Freeze(Stage):
     inner: Stage
     pattern: Pattern
 
-    def init(self, params: Leaves, layout: Layout) -> Any:
-        return self.inner.init(params, layout)
+    def init(self, params: Leaves, flat: FlatTree) -> Any:
+        return self.inner.init(params, flat)
 
     def calls(self, state: Any) -> Any:
         return self.inner.calls(state)
@@ -112,5 +112,5 @@ class Freeze(Stage):
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         return self.inner.update(grads, state, context)
 
-    def frozen(self, layout: Layout) -> set[str]:
-        return self.pattern.select(layout) | self.inner.frozen(layout)
+    def frozen(self, flat: FlatTree) -> set[str]:
+        return self.pattern.select(flat) | self.inner.frozen(flat)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradxform.engine.control import run_if
-from gradxform.engine.devices import across_shards
-from gradxform.engine.layout import PyTree, floats_in
-from gradxform.engine.numerics import abs_sq, safe_sqrt, widen, working_dtype
+from gradxform.numerics.dtypes import widen, working_dtype
+from gradxform.numerics.elementwise import abs_sq, safe_sqrt
+from gradxform.numerics.sharding import across_shards
+from gradxform.numerics.xla import run_if
 
 
 class ScaledNorm(NamedTuple):
@@ -39,16 +39,6 @@ def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
     else:  # here sums can share one read, and a branch waits for the host
         total = jnp.where(large, rescaled(1 / jump), jnp.where(small, rescaled(jump), total))
     return ScaledNorm(safe_sqrt(total), scale)
-
-
-def global_norm(tree: PyTree) -> jax.Array:
-    """The Euclidean norm over all floating-point leaves of `tree`, in at least float32.
-
-    >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": 4.0}))
-    5.0
-    """
-    norm = scaled_norm([jnp.asarray(x) for x in floats_in(tree).values()])
-    return norm.value / norm.scale
 
 
 @jax.jit

@@ -7,9 +7,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.layout import Layout, Leaves, describe, enclosing
-from gradxform.engine.masks import near_paths
-from gradxform.engine.numerics import is_float
+from gradxform.numerics.dtypes import is_float
+from gradxform.trees.masks import near_paths
+from gradxform.trees.paths import FlatTree, Leaves, describe, enclosing
 
 FRESH_STATE = (
     "Pass the state that this optimizer's `init` made for these parameters, "
@@ -17,16 +17,16 @@ FRESH_STATE = (
 )
 
 
-def float_leaves(layout: Layout) -> Leaves:
+def float_leaves(flat: FlatTree) -> Leaves:
     """The leaves that an optimizer works on."""
-    leaves = {path: leaf for path, leaf in layout.leaves.items() if is_float(leaf)}
+    leaves = {path: leaf for path, leaf in flat.leaves.items() if is_float(leaf)}
     for path, leaf in leaves.items():
         if leaf.dtype.itemsize < 2:
             raise TypeError(f"{describe(path)} is {leaf.dtype}. Train it in bfloat16 or wider.")
     return leaves
 
 
-def check_gradients(grads: Layout, params: Layout, noun: str) -> None:
+def check_gradients(grads: FlatTree, params: FlatTree, noun: str) -> None:
     """Require a gradient or update, or `None`, of the right shape and kind for each parameter."""
     holes = {path for path, grad in grads.leaves.items() if grad is None}
     for path, param in params.leaves.items():
@@ -70,7 +70,11 @@ def check_state_type(state: Any, fields: tuple[str, ...]) -> None:
 
 
 def check_slot(
-    name: str, slot: Layout, grads: Leaves, tree: Layout, dtypes: Callable[[Any], Collection[str]]
+    name: str,
+    slot: FlatTree,
+    grads: Leaves,
+    tree: FlatTree,
+    dtypes: Callable[[Any], Collection[str]],
 ) -> None:
     """Require a slot's tree to hold a fitting array for each gradient, and no stray ones."""
     for path, grad in grads.items():

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.engine.devices import across_shards
-from gradxform.engine.numerics import from_bits, saturate, significand, to_bits, working_dtype
-from gradxform.engine.rounding import round_stochastically
+from gradxform.numerics.dtypes import working_dtype
+from gradxform.numerics.elementwise import from_bits, saturate, significand, to_bits
+from gradxform.numerics.rounding import round_stochastically
+from gradxform.numerics.sharding import across_shards
 
 SMALLEST_COMPRESSED_LEAF = 256
 

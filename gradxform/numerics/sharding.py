@@ -1,15 +1,10 @@
 """What the engine must do differently for arrays that span devices."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-
-from gradxform.engine.layout import Layout, Leaves
-from gradxform.engine.numerics import is_float
 
 
 def varying_axes(x: jax.Array) -> tuple[str, ...]:
@@ -46,14 +41,3 @@ def full_like(x: jax.Array, value: jax.Array) -> jax.Array:
 def scalar_beside(x: jax.Array, value: jax.Array) -> jax.Array:
     """A scalar on the mesh of `x`. One that starts off the mesh makes the step trace twice."""
     return full_like(across_shards(lax.psum, jnp.sum(x)), value)
-
-
-def new_counter(params: Leaves, layout: Layout, dtype: Any = jnp.int32) -> jax.Array:
-    """A zero that lives where the parameters do, or if there are none, the rest of the tree."""
-    leaves = params.values() or filter(is_float, layout.leaves.values())
-    return _zero_beside(next(iter(leaves), 0.0), dtype)
-
-
-@functools.partial(jax.jit, static_argnames="dtype")
-def _zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
-    return scalar_beside(x, jnp.zeros((), dtype))

@@ -1,4 +1,4 @@
-"""Dtypes, and the elementwise arithmetic that rules share."""
+"""The elementwise arithmetic that rules share."""
 
 from typing import Any
 
@@ -31,34 +31,6 @@ def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tup
     (x,), (dx,) = primals, tangents
     slope = jnp.where(x > 0, 0.5 * lax.rsqrt(jnp.where(x > 0, x, 1)), 0)
     return safe_sqrt(x), slope * dx
-
-
-def is_float(leaf: Any) -> bool:
-    """Tell a real or complex floating-point array from any other leaf."""
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def is_half(leaf: jax.Array) -> bool:
-    """Tell bfloat16 and float16 from wider floats."""
-    return leaf.dtype.itemsize < 4
-
-
-def working_dtype(*arrays: jax.Array) -> jnp.dtype:
-    """The dtype for arithmetic on these arrays: their widest, and at least float32."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(jnp.float32, *(array.dtype for array in arrays))
-
-
-def widen(x: Any) -> jax.Array:
-    """The same values as an array of at least float32."""
-    x = jnp.asarray(x)
-    return x.astype(working_dtype(x))
-
-
-def widen_with_result_dtype(x: Any) -> tuple[jax.Array, jnp.dtype]:
-    """`widen(x)`, and the dtype to narrow a result to: that of `x`, if it is a float."""
-    x = jnp.asarray(x)
-    return widen(x), x.dtype if is_float(x) else working_dtype(x)
 
 
 def clamp(x: jax.Array, largest: float) -> jax.Array:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradxform.numerics.dtypes import is_array
+
 Scalar = float | jax.Array
 Schedule = Callable[[jax.Array], Scalar]
 
@@ -18,11 +20,6 @@ Limit = Annotated[Scalar, "(0, inf]"]
 Positive = Annotated[Scalar, "(0, inf)"]
 NonNegative = Annotated[Scalar, "[0, inf)"]
 Rate = Annotated[Scalar | Schedule, "[0, inf)"]
-
-
-def is_array(value: Any) -> bool:
-    """Tell a JAX or NumPy array, traced or not, from any other object."""
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
 def check_annotated(name: str, value: Any, annotation: Any) -> None:

@@ -8,22 +8,21 @@ from typing import Any
 
 import jax
 
-from gradxform.engine.arguments import is_array
-from gradxform.engine.numerics import is_float
+from gradxform.numerics.dtypes import is_array, is_float
 
 PyTree = Any
 Leaves = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class FlatTree:
     """A pytree taken apart. `None` counts as a leaf, so a hole keeps its place and its path."""
 
     structure: Any
     leaves: dict[str, Any]
 
     @classmethod
-    def of(cls, tree: PyTree) -> "Layout":
+    def of(cls, tree: PyTree) -> "FlatTree":
         leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: leaf is None)
         return cls(structure, dict(zip(_paths(structure), leaves, strict=True)))
 
@@ -43,7 +42,7 @@ def numbers_in(tree: PyTree) -> dict[str, Any]:
             return jax.tree.map(lambda x: x if is_array(x) else None, node)
         return node if is_array(node) or isinstance(node, int | float | complex) else None
 
-    leaves = Layout.of(jax.tree.map(keep, tree, is_leaf=callable)).leaves
+    leaves = FlatTree.of(jax.tree.map(keep, tree, is_leaf=callable)).leaves
     return {path: leaf for path, leaf in leaves.items() if leaf is not None}
 
 

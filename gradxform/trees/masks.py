@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradxform.engine.arguments import is_array
-from gradxform.engine.layout import Layout, PyTree, describe, enclosing
+from gradxform.numerics.dtypes import is_array
+from gradxform.trees.paths import FlatTree, PyTree, describe, enclosing
 
 
 class Mask:
     """A choice of leaves."""
 
-    def select(self, layout: Layout) -> set[str]:
+    def select(self, flat: FlatTree) -> set[str]:
         """The chosen leaves' paths."""
         raise NotImplementedError
 
@@ -35,13 +35,13 @@ class Pattern(Mask):
             )
         return cls((pattern,) if isinstance(pattern, str) else tuple(pattern))
 
-    def select(self, layout: Layout) -> set[str]:
+    def select(self, flat: FlatTree) -> set[str]:
         chosen: set[str] = set()
         for glob in self.globs:
-            matches = {path for path in layout.leaves if _matches(path, glob)}
-            if layout.leaves and not matches:
+            matches = {path for path in flat.leaves if _matches(path, glob)}
+            if flat.leaves and not matches:
                 raise ValueError(
-                    f"The pattern '{glob}' matches no leaf. {near_paths(glob, layout.leaves)} "
+                    f"The pattern '{glob}' matches no leaf. {near_paths(glob, flat.leaves)} "
                     "A pattern must match a whole path: end it with '/*' to take a subtree."
                 )
             chosen |= matches
@@ -62,7 +62,7 @@ class Flags(Mask):
 
     @classmethod
     def of(cls, tree: PyTree) -> "Flags":
-        leaves = Layout.of(tree).leaves
+        leaves = FlatTree.of(tree).leaves
         for path, flag in leaves.items():
             if flag is not None and not _is_flag(flag):
                 raise TypeError(
@@ -71,9 +71,9 @@ class Flags(Mask):
                 )
         return cls(tuple((path, bool(flag)) for path, flag in leaves.items()))
 
-    def select(self, layout: Layout) -> set[str]:
+    def select(self, flat: FlatTree) -> set[str]:
         flags, chosen = dict(self.flags), set()
-        for path, leaf in layout.leaves.items():
+        for path, leaf in flat.leaves.items():
             source = enclosing(path, flags)
             if source is None and leaf is not None:
                 raise ValueError(
@@ -82,9 +82,9 @@ class Flags(Mask):
                 )
             if source is not None and flags[source]:
                 chosen.add(path)
-        if layout.leaves and not chosen:
+        if flat.leaves and not chosen:
             raise ValueError(
-                f"`mask` selects no leaf. {near_paths('', layout.leaves)} "
+                f"`mask` selects no leaf. {near_paths('', flat.leaves)} "
                 "Set one to True, or remove the transform."
             )
         return chosen
@@ -96,11 +96,11 @@ class FlagFunction(Mask):
 
     function: Callable[[PyTree], PyTree]
 
-    def select(self, layout: Layout) -> set[str]:
-        if not layout.leaves:
+    def select(self, flat: FlatTree) -> set[str]:
+        if not flat.leaves:
             return set()
         with jax.ensure_compile_time_eval():
-            return Flags.of(self.function(layout.build(layout.leaves))).select(layout)
+            return Flags.of(self.function(flat.build(flat.leaves))).select(flat)
 
 
 def as_mask(mask: Any) -> Mask | None:

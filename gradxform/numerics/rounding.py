@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.engine.random import Seed, random_bits
+from gradxform.numerics.random import Seed, random_bits
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradxform.engine.devices import require_whole
-from gradxform.engine.numerics import significand, to_bits
+from gradxform.numerics.elementwise import significand, to_bits
+from gradxform.numerics.sharding import require_whole
 
 Seed = Any  # uint32[2]. A scalar would be compiled into each leaf's kernel, and make it distinct.
 

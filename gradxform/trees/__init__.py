@@ -1,0 +1,1 @@
+"""Users' pytrees: their paths, ways to select their leaves, and checks of their shapes."""
