@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -59,9 +58,10 @@ class EarlyStopping:
     ) -> EarlyStoppingState:
         """Record the validation loss of `params`."""
         loss = jnp.asarray(validation_loss, state.best_loss.dtype)
-        chex.assert_rank(
-            loss, 0, custom_message="`validation_loss` must be a scalar: take its mean"
-        )
+        if loss.ndim:
+            raise ValueError(
+                f"`validation_loss` must be a scalar, but has shape {loss.shape}: take its mean."
+            )
         running = ~state.should_stop
         counts = running & jnp.isfinite(loss)
         is_best = counts & (loss < state.best_loss)

@@ -50,7 +50,7 @@ def test_mistakes_are_named():
         early_stopping(0)
     stopper = early_stopping(1)
     state = stopper.init({"w": np.zeros((3, 1))})
-    with pytest.raises(AssertionError, match="take its mean"):
+    with pytest.raises(ValueError, match="take its mean"):
         stopper.update(state, np.ones(2), state.best_params)
     with pytest.raises(ValueError, match=r"'w' has shape \(3,\)"):
         stopper.update(state, 1.0, {"w": np.zeros(3)})
