@@ -5,11 +5,12 @@ Label smoothing is `optax.smooth_labels`; flips, crops and rotations are in dm-p
 
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from gradxform.inputs import as_array, as_arrays
 from gradxform.numerics.arguments import as_key, check_number
 from gradxform.numerics.dtypes import widen_with_result_dtype
 
@@ -29,6 +30,7 @@ def mixup(key: ArrayLike, x: Any, y: ArrayLike, alpha: ArrayLike) -> tuple[Any, 
     >>> np.allclose(x, 10 * y)
     True
     """
+    x, y = as_arrays("x", x), _as_soft_labels(y)
     partner, share = _draw_pairs(as_key(key), x, y, alpha)
     return jax.tree.map(lambda leaf: _blend(leaf, partner, share), x), _blend(y, partner, share)
 
@@ -50,10 +52,11 @@ def cutmix(
     >>> np.allclose(images.mean((1, 2)), y[:, 1])
     True
     """
-    images = jnp.asarray(images)
-    chex.assert_rank(
-        images, {3, 4}, custom_message="`images` must be (batch, height, width[, channels])"
-    )
+    images, y = as_array("images", images), _as_soft_labels(y)
+    if images.ndim not in (3, 4):
+        raise ValueError(
+            f"`images` must be (batch, height, width[, channels]), but has shape {images.shape}."
+        )
     pair_key, row_key, column_key = jax.random.split(as_key(key), 3)
     partner, share = _draw_pairs(pair_key, images, y, alpha)
     side = jnp.sqrt(1 - share)
@@ -64,17 +67,28 @@ def cutmix(
     return mixed, _blend(y, partner, 1 - box.mean((1, 2), dtype=jnp.float32))
 
 
-def _draw_pairs(
-    key: jax.Array, x: Any, y: ArrayLike, alpha: ArrayLike
-) -> tuple[jax.Array, jax.Array]:
-    """Draw each example's partner, and the share of itself that it keeps."""
-    check_number("alpha", alpha, "[0, inf)")
-    y = jnp.asarray(y)
-    if y.ndim < 2 or (y.shape[-1] == 1 and jnp.issubdtype(y.dtype, jnp.integer)):
+def _as_soft_labels(labels: Any) -> jax.Array:
+    """Refuse class numbers, whose blend would be another class."""
+    y = as_array("y", labels)
+    is_integer = jnp.issubdtype(y.dtype, jnp.integer)
+    if y.ndim < 2 or (is_integer and y.shape[-1] == 1):
         raise ValueError(
             f"`y` must be one-hot or soft, (batch, classes), but has shape {y.shape}. "
             "Use `jax.nn.one_hot(y, classes)`, or pass a binary label as a float."
         )
+    if is_integer and not isinstance(y, jax.core.Tracer) and not np.isin(y, (0, 1)).all():
+        raise ValueError(
+            "`y` must be one-hot or soft, but holds integers other than 0 and 1. "
+            "Use `jax.nn.one_hot(y, classes)`, or pass a regression's targets as floats."
+        )
+    return y
+
+
+def _draw_pairs(
+    key: jax.Array, x: Any, y: jax.Array, alpha: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Draw each example's partner, and the share of itself that it keeps."""
+    check_number("alpha", alpha, "[0, inf)")
     for leaf in jax.tree.leaves(x):
         if jnp.shape(leaf)[:1] != y.shape[:1]:
             raise ValueError(

@@ -2,13 +2,13 @@
 
 import math
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from gradxform.inputs import as_array
 from gradxform.numerics.arguments import as_key, check_count, check_number
-from gradxform.numerics.dtypes import widen_with_result_dtype
+from gradxform.numerics.dtypes import is_float, is_half, widen_with_result_dtype
 
 __all__ = ["batch_norm", "dropout", "init_batch_norm"]
 
@@ -27,7 +27,7 @@ def dropout(key: ArrayLike, x: ArrayLike, rate: ArrayLike, *, training: bool = T
     [0.0, 2.0]
     """
     check_number("rate", rate, "[0, 1]")
-    wide, dtype = widen_with_result_dtype(x)
+    wide, dtype = widen_with_result_dtype(as_array("x", x))
     if not training:
         return wide.astype(dtype)
     keep = jnp.asarray(1 - rate, float)
@@ -73,18 +73,24 @@ def batch_norm(
     """
     check_number("momentum", momentum, "[0, 1]")
     check_number("eps", eps, "(0, inf)")
-    x, dtype = widen_with_result_dtype(x)
-    chex.assert_shape(
-        [params["scale"], params["bias"], stats["mean"], stats["var"]],
-        x.shape[-1:],
-        custom_message=f"`x` is {x.shape}, features last: use `init_batch_norm(x.shape[-1])`",
-    )
+    x, dtype = widen_with_result_dtype(as_array("x", x))
+    shapes = {jnp.shape(v) for v in (params["scale"], params["bias"], stats["mean"], stats["var"])}
+    if shapes != {x.shape[-1:]}:
+        raise ValueError(
+            f"`x` is {x.shape}, features last, but `params` and `stats` have shapes {shapes}. "
+            "Use `init_batch_norm(x.shape[-1])`."
+        )
     used = stats
     if training:
         if math.prod(x.shape[:-1]) < 2:
             raise ValueError(
                 f"`x` has shape {x.shape}, and one value per feature has no variance. "
                 "Train on batches of two or more examples."
+            )
+        if any(is_half(value) or not is_float(value) for value in stats.values()):
+            raise TypeError(
+                "`stats` must be at least float32 in training, or rounding stalls the running "
+                "averages. Keep them as `init_batch_norm` returns them."
             )
         axes = tuple(range(x.ndim - 1))
         used = {"mean": x.mean(axes), "var": x.var(axes)}

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradxform.inputs import as_array, to_numpy
 from gradxform.numerics import random
 from gradxform.numerics.arguments import Scalar, as_key, check_number
-from gradxform.numerics.dtypes import is_half, widen
+from gradxform.numerics.dtypes import is_array, is_float, is_half, widen
 from gradxform.numerics.rounding import round_stochastically
 from gradxform.trees.paths import FlatTree, PyTree, floats_in
 
@@ -22,10 +23,19 @@ def perturb(key: Any, tree: PyTree, std: Scalar) -> PyTree:
     (0.5, 3)
     """
     check_number("std", std, "[0, inf)")
-    flat, floats = FlatTree.of(tree), floats_in(tree)
+    tree = jax.tree.map(_float_frame_to_array, tree)
+    flat = FlatTree.of(tree)
+    floats = {path: as_array(path or "tree", x) for path, x in floats_in(tree).items()}
     if flat.leaves and not floats:
         raise TypeError("`tree` has no floating-point leaf to perturb. Convert it to float32.")
     return flat.build(flat.leaves | _perturb(as_key(key), floats, std))
+
+
+def _float_frame_to_array(leaf: Any) -> Any:
+    if is_array(leaf) or not hasattr(leaf, "__array__"):
+        return leaf
+    array = to_numpy("tree", leaf)
+    return array if is_float(array) else leaf
 
 
 @jax.jit

@@ -46,3 +46,8 @@ def test_mistakes_are_named(mix):
 def test_a_column_of_class_numbers_is_refused():
     with pytest.raises(ValueError, match="one_hot"):
         augment.mixup(0, np.ones((4, 2)), np.arange(4)[:, None], 1.0)
+
+
+def test_a_sequence_of_class_numbers_is_refused():
+    with pytest.raises(ValueError, match="one_hot"):
+        augment.mixup(0, np.ones((4, 2)), np.arange(8).reshape(4, 2), 1.0)

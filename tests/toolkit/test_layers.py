@@ -52,5 +52,12 @@ def test_mistakes_are_named():
         layers.dropout(0, X, 1.5)
     with pytest.raises(ValueError, match="two or more"):
         layers.batch_norm(X[0, :1], *layers.init_batch_norm(3), training=True)
-    with pytest.raises(AssertionError, match="features last"):
+    with pytest.raises(ValueError, match="features last"):
         layers.batch_norm(X, *layers.init_batch_norm(1), training=True)
+
+
+def test_half_precision_statistics_serve_but_do_not_train():
+    params, stats = jax.tree.map(jnp.bfloat16, layers.init_batch_norm(3))
+    np.testing.assert_allclose(layers.batch_norm(X, params, stats, training=False)[0], X, 1e-4)
+    with pytest.raises(TypeError, match="at least float32"):
+        layers.batch_norm(X, params, stats, training=True)
