@@ -2,11 +2,12 @@
 
 `fit` trains one model. The other functions take a *learner*, any traceable function
 `learn(key, data) -> model`, which may call `fit` or solve in closed form. Data is a pytree of
-arrays whose first axis runs over the examples.
+arrays or data frames whose first axis runs over the examples.
 """
 
+from gradxform.study.combining import Bagging, Boosting, Ensemble
 from gradxform.study.decomposition import BiasVariance, bias_variance
-from gradxform.study.ensembles import Bagging, Boosting, Ensemble, bagging, boosting
+from gradxform.study.ensembles import bagging, boosting
 from gradxform.study.resampling import bootstrap
 from gradxform.study.search import Search, cross_validate
 from gradxform.study.training import Fit, History, fit

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradxform.inputs import Names
 from gradxform.numerics.dtypes import widen
-from gradxform.study.trees import as_examples, is_traced, take
+from gradxform.study.trees import as_examples, count_examples, is_traced, take
 
 Carry = TypeVar("Carry")
 
@@ -21,12 +22,14 @@ class Examples(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(jax.tree.leaves(self.data)[0])
+        return count_examples(self.data)
 
 
-def weigh(name: str, data: Any, weights_name: str, weights: Any) -> Examples:
+def weigh(
+    name: str, data: Any, weights_name: str, weights: Any, names: tuple[Names, ...]
+) -> Examples:
     """Check data and its weights. Examples known to have no weight are removed."""
-    data, size = as_examples(name, data)
+    data, size = as_examples(name, data, names)
     if weights is None:
         return Examples(data, None)
     if np.shape(weights) != (size,):
@@ -35,7 +38,9 @@ def weigh(name: str, data: Any, weights_name: str, weights: Any) -> Examples:
             "Pass one weight for each."
         )
     if is_traced(weights):
-        return Examples(data, widen(weights))
+        # A traced weight cannot be refused. NaN makes the run report that it diverged.
+        weights = widen(weights)
+        return Examples(data, jnp.where(weights < 0, jnp.nan, weights))
     weights = np.asarray(weights, float)
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
         raise ValueError(

@@ -7,9 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from gradxform.inputs import as_array
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
-from gradxform.study.trees import as_pair, check_predictions, map_in_chunks
+from gradxform.study.trees import (
+    as_examples,
+    as_pair,
+    check_predictions,
+    list_to_array,
+    map_in_chunks,
+)
 
 
 class BiasVariance(NamedTuple):
@@ -73,10 +80,11 @@ def bias_variance(
     """
     check_count("repeats", repeats, minimum=2)
     check_count("chunk_size", chunk_size)
-    (x, y), _ = as_pair("test", test)
-    if truth is not None and jnp.asarray(truth).shape != y.shape:
+    (x, y), _ = as_examples("test", as_pair("test", test), names=())
+    truth = None if truth is None else as_array("truth", list_to_array(truth))
+    if truth is not None and truth.shape != y.shape:
         raise ValueError(
-            f"`truth` has shape {jnp.asarray(truth).shape}, but the targets have {y.shape}. "
+            f"`truth` has shape {truth.shape}, but the targets have {y.shape}. "
             "Pass the noiseless value of each target."
         )
 

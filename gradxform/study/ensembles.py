@@ -1,20 +1,31 @@
-"""Bagging and boosting: many models, combined by a weighted mean or vote."""
+"""Bagging and boosting: training the members of an ensemble."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from gradxform.inputs import names_in
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
+from gradxform.study.combining import (
+    Bagging,
+    Boosting,
+    Combine,
+    Ensemble,
+    Predict,
+    average,
+    contribution,
+    with_names,
+)
+from gradxform.study.divergence import all_finite, blame_data, has_diverged
 from gradxform.study.resampling import bootstrap
-from gradxform.study.training import has_diverged
 from gradxform.study.trees import (
+    as_examples,
     as_pair,
     check_predictions,
     is_traced,
@@ -22,86 +33,8 @@ from gradxform.study.trees import (
     take,
 )
 
-Predict = Callable[[Any, Any], jax.Array]
-Combine = Literal["mean", "vote"]
-
 # The error credited to a learner with no mistakes, whose vote would otherwise be infinite.
 LEAST_ERROR = 1e-10
-
-
-@dataclasses.dataclass(frozen=True)
-class Ensemble:
-    """What `bagging` and `boosting` return, as a pytree.
-
-    Attributes:
-        members: The models, stacked along a new first axis.
-        weights: Each member's say. A member that diverged has none.
-        predict_fn: The `predict` function of one member.
-        combine: "mean" or "vote".
-
-    >>> from gradxform import study
-    >>> pair = study.Ensemble(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.multiply, "mean")
-    >>> float(pair.predict(2.0)), float(pair.disagreement(2.0))
-    (4.0, 4.0)
-    """
-
-    members: Any
-    weights: jax.Array
-    predict_fn: Predict = dataclasses.field(metadata={"static": True})
-    combine: Combine = dataclasses.field(metadata={"static": True})
-
-    def predict(self, x: Any) -> jax.Array:
-        """Return the members' mean output, or the class that wins their vote."""
-        mean = _average(self._outputs(x), self.weights)
-        return mean.argmax(-1) if self.combine == "vote" else mean
-
-    def disagreement(self, x: Any) -> jax.Array:
-        """Return the variance of the members' outputs, or the share of votes against the winner."""
-        outputs = self._outputs(x)
-        mean = _average(outputs, self.weights)
-        if self.combine == "vote":
-            return 1 - mean.max(-1)
-        return _average((outputs - mean[None]) ** 2, self.weights)
-
-    def _outputs(self, x: Any) -> jax.Array:
-        return jax.lax.map(lambda m: _output(self.predict_fn(m, x), self.combine), self.members)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Bagging(Ensemble):
-    """The `Ensemble` from `bagging`.
-
-    Attributes:
-        out_of_bag_error: The error on the training examples, each predicted only by the members
-            that never saw it: the error rate for class labels, else the mean squared error.
-            Examples that every member saw are left out.
-
-    >>> from gradxform import study
-    >>> data = jnp.zeros(9), jnp.full(9, 3.0)
-    >>> always_one = study.bagging(lambda key, data: 1.0, jnp.add, data, members=4, key=0)
-    >>> float(always_one.out_of_bag_error)
-    4.0
-    """
-
-    out_of_bag_error: jax.Array
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Boosting(Ensemble):
-    """The `Ensemble` from `boosting`.
-
-    Attributes:
-        errors: Each member's error rate, under the example weights that it was trained on.
-
-    >>> from gradxform import study
-    >>> data = jnp.eye(2)[jnp.array([0, 0, 1, 1])], jnp.array([0, 0, 1, 0])
-    >>> study.boosting(lambda *_: 0.0, jnp.add, data, members=1, key=0).errors.tolist()
-    [0.25]
-    """
-
-    errors: jax.Array
 
 
 def bagging(
@@ -132,33 +65,45 @@ def bagging(
     check_count("chunk_size", chunk_size)
     if combine not in ("mean", "vote"):
         raise ValueError(f"`combine` must be 'mean' or 'vote', but is {combine!r}.")
-    data, size = as_pair("data", data)
-    known_targets = None if is_traced(data[1]) else np.asarray(data[1])
+    data = as_pair("data", data)
+    arrays, size, labels = _read(data)
+
+    def is_classifier(shape: tuple[int, ...]) -> bool:
+        return combine == "vote" or (len(shape) == 2 and shape[1] > 1 and arrays[1].ndim == 1)
 
     @jax.jit
-    def train(key: jax.Array, x: Any, y: jax.Array) -> Bagging:
+    def train(key: jax.Array, x: Any, y: jax.Array) -> tuple[Any, ...]:
         def train_one(key: jax.Array) -> tuple[Any, jax.Array, jax.Array, jax.Array]:
             sample_key, learn_key = jax.random.split(key)
             rows = bootstrap(sample_key, jnp.arange(size))
             model = learn(learn_key, take((x, y), rows))
-            output = _output(predict(model, x), combine)
-            sound = ~has_diverged(model) & jnp.isfinite(output).all()
-            return model, sound, output, sound & (jnp.bincount(rows, length=size) == 0)
+            prediction = widen(predict(model, x))
+            sound = _is_sound(model, prediction, is_classifier(prediction.shape))
+            unseen = jnp.bincount(rows, length=size) == 0
+            return model, sound, contribution(prediction, combine), unseen
 
         keys = jax.random.split(key, members)
         models, sound, outputs, unseen = map_in_chunks(train_one, keys, chunk_size)
-        mean = _average(outputs, unseen)
-        if combine == "vote" or (mean.ndim == 2 and mean.shape[1] > 1 and y.ndim == 1):
-            _check_labels(mean.shape, y if known_targets is None else known_targets)
+        classes = jnp.arange(0)
+        if is_classifier(shape := outputs.shape[1:]):
+            _check_labels(shape, arrays[1], labels)
+            classes = jnp.arange(shape[1])
+        else:
+            _check_values(shape, y, labels)
+        sound &= _can_trust(sound, x, y, classes)
+        unseen &= sound[:, None]
+        mean = average(outputs, unseen)
+        if len(classes):
             errors = widen(mean.argmax(-1) != y)
         else:
-            check_predictions(mean.shape, y)
             errors = ((mean - widen(y)) ** 2).reshape(size, -1).mean(1)
-        return Bagging(models, widen(sound), predict, combine, errors.mean(where=unseen.any(0)))
+        return models, widen(sound), errors.mean(where=unseen.any(0)), classes
 
-    ensemble = train(as_key(key), *data)
-    _check_any_member(ensemble, "diverged. Lower the learning rate, or look for NaN in the data")
-    return ensemble
+    # Made outside the `jit`, because JAX caches an output's structure and would keep `predict`.
+    models, says, error, classes = train(as_key(key), *arrays)
+    ensemble = Bagging(models, says, predict, combine, error, classes=tuple(range(len(classes))))
+    _check_any_member(ensemble, arrays, "diverged. Lower the learning rate")
+    return with_names(ensemble, data)
 
 
 def boosting(
@@ -189,66 +134,87 @@ def boosting(
     [0, 0, 1, 1, 0, 0]
     """
     check_count("members", members)
-    data, size = as_pair("data", data)
-    known_labels = None if is_traced(data[1]) else np.asarray(data[1])
+    data = as_pair("data", data)
+    arrays, size, labels = _read(data)
 
     @jax.jit
-    def train(key: jax.Array, x: Any, y: jax.Array) -> Boosting:
+    def train(key: jax.Array, x: Any, y: jax.Array) -> tuple[Any, ...]:
         def add_member(log_weights: jax.Array, key: jax.Array) -> tuple[jax.Array, Any]:
             weights = jax.nn.softmax(log_weights)
             model = learn(key, (x, y), size * weights)
-            ballots = _output(predict(model, x), "vote")
-            _check_labels(ballots.shape, y if known_labels is None else known_labels)
+            scores = widen(predict(model, x))
+            ballots = contribution(scores, "vote")
+            _check_labels(ballots.shape, arrays[1], labels)
             wrong = ballots.argmax(-1) != y
             error = weights.sum(where=wrong)
             odds = (1 - error) / jnp.maximum(error, LEAST_ERROR)
             say = jnp.log(odds) + math.log(ballots.shape[1] - 1)
-            sound = ~has_diverged(model) & jnp.isfinite(ballots).all()
+            sound = _is_sound(model, scores, is_classifier=True)
             say = jnp.where(sound & (say > 0), say, 0)
-            return log_weights + jnp.where(wrong, say, 0), (model, say, error)
+            return log_weights + jnp.where(wrong, say, 0), (model, say, error, sound, ballots[0])
 
         keys = jax.random.split(key, members)
-        _, (models, says, errors) = jax.lax.scan(add_member, jnp.zeros(size), keys)
-        return Boosting(models, says, predict, "vote", errors)
+        _, (models, says, errors, sound, ballots) = jax.lax.scan(add_member, jnp.zeros(size), keys)
+        classes = jnp.arange(ballots.shape[-1])
+        return models, jnp.where(_can_trust(sound, x, y, classes), says, 0), errors, classes
 
-    ensemble = train(as_key(key), *data)
-    _check_any_member(ensemble, "diverged or was no better than chance. Use a stronger learner")
-    return ensemble
+    models, says, errors, classes = train(as_key(key), *arrays)
+    ensemble = Boosting(models, says, predict, "vote", errors, classes=tuple(range(len(classes))))
+    fault = "diverged or was no better than chance. Use a stronger learner"
+    _check_any_member(ensemble, arrays, fault)
+    return with_names(ensemble, data)
 
 
-def _output(prediction: jax.Array, combine: Combine) -> jax.Array:
-    """Return what is averaged over members: the prediction, or a one-hot ballot."""
-    prediction = widen(prediction)
-    if combine == "mean":
-        return prediction
-    if prediction.ndim != 2 or prediction.shape[1] < 2:
+def _read(data: tuple[Any, Any]) -> tuple[tuple[Any, jax.Array], int, tuple[str, ...]]:
+    """Return a pair as arrays, its number of examples, and its targets' string labels, if any."""
+    targets = tuple(each for each in names_in("data", data) if each.path == "[1]")
+    return *as_examples("data", data, targets), targets[0].classes if targets else ()
+
+
+def _is_sound(model: Any, prediction: jax.Array, is_classifier: bool) -> jax.Array:
+    """Tell whether a member may have a say. A score of -inf only rules its class out."""
+    finite = jnp.isfinite(prediction)
+    usable = finite.any() & (prediction < jnp.inf).all() if is_classifier else finite.all()
+    return usable & ~has_diverged(model)
+
+
+def _can_trust(sound: jax.Array, x: Any, y: jax.Array, classes: jax.Array) -> jax.Array:
+    """Tell whether the data lets any member count. This also holds where tracing hides its values.
+
+    Members that survive NaN in the data are only those whose samples missed it.
+    """
+    trusted = sound.all() | all_finite((x, y))
+    return trusted & jnp.isin(y, classes).all() if len(classes) else trusted
+
+
+def _check_values(shape: tuple[int, ...], y: jax.Array, labels: tuple[str, ...]) -> None:
+    if labels:
         raise ValueError(
-            "To vote, `predict` must return scores of shape (examples, classes), but returned "
-            f"{prediction.shape}. If it returns labels, use `jax.nn.one_hot`."
+            "`y` holds string labels, so `predict` must return scores of shape (examples, "
+            f"{len(labels)}) and `y` be a vector, but they have shapes {shape} and {y.shape}."
         )
-    ballots = jax.nn.one_hot(prediction.argmax(-1), prediction.shape[1])
-    return jnp.where(jnp.isnan(prediction).any(-1, keepdims=True), jnp.nan, ballots)
+    check_predictions(shape, y)
 
 
-def _average(outputs: jax.Array, weights: jax.Array) -> jax.Array:
-    """Take the weighted mean over members, in which NaN of weight zero has no part."""
-    weights = jnp.expand_dims(weights, range(weights.ndim, outputs.ndim)).astype(outputs.dtype)
-    return jnp.sum(weights * outputs, axis=0, where=weights > 0) / weights.sum(0)
-
-
-def _check_labels(scores: tuple[int, ...], y: jax.Array | np.ndarray) -> None:
+def _check_labels(scores: tuple[int, ...], y: jax.Array, labels: tuple[str, ...]) -> None:
     if y.shape != scores[:1]:
         raise ValueError(
             f"`predict` returns scores of shape {scores}, so `y` must be class labels of shape "
             f"{scores[:1]}, but has {y.shape}. If it is one-hot, pass `y.argmax(-1)`."
         )
-    if isinstance(y, np.ndarray) and not np.isin(y, np.arange(scores[1])).all():
+    if labels and len(labels) != scores[1]:
+        raise ValueError(
+            f"`predict` scores {scores[1]} classes, but `y` has {len(labels)} labels. Return one "
+            "score for each label, in sorted order."
+        )
+    if not is_traced(y) and not np.isin(known := np.asarray(y), np.arange(scores[1])).all():
         raise ValueError(
             f"`predict` scores {scores[1]} classes, so `y` must be whole numbers from 0 to "
-            f"{scores[1] - 1}, but ranges from {y.min()} to {y.max()}. Renumber the classes."
+            f"{scores[1] - 1}, but ranges from {known.min()} to {known.max()}. Renumber them."
         )
 
 
-def _check_any_member(ensemble: Ensemble, fault: str) -> None:
+def _check_any_member(ensemble: Ensemble, data: Any, fault: str) -> None:
     if not is_traced(ensemble.weights) and not np.any(ensemble.weights):
+        blame_data("data", data, "members diverged")
         raise ValueError(f"Every member {fault}.")

@@ -9,15 +9,17 @@ import optax
 
 from gradxform.numerics.dtypes import widen
 from gradxform.study.batches import Examples, fold_batches
+from gradxform.study.broadcasts import check_broadcasts
+from gradxform.study.divergence import has_broken
 from gradxform.study.resampling import shuffle
-from gradxform.study.trees import all_finite
+from gradxform.study.trees import take
 
 
 class Run(NamedTuple):
     """What one epoch hands to the next.
 
     `stopping` is `None` without validation data. `calls` counts every epoch, and `epochs` those
-    that began while the run was `active`.
+    that began while the run was `active`. `broken` says that the parameters overflowed or hold NaN.
     """
 
     params: Any
@@ -28,6 +30,7 @@ class Run(NamedTuple):
     calls: jax.Array
     epochs: jax.Array
     active: jax.Array
+    broken: jax.Array
 
 
 class Loop(NamedTuple):
@@ -47,23 +50,33 @@ class Loop(NamedTuple):
         params, state = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), (params, state))
         stopping = self.stopper.init((params, state)) if len(sets) > 1 else None
         optimizer_state = self.optimizer.init(params)
-        zero = jnp.int32(0)
-        run = Run(params, state, optimizer_state, stopping, key, zero, zero, jnp.array(True))
+        zero, active = jnp.int32(0), jnp.array(True)
+        run = Run(params, state, optimizer_state, stopping, key, zero, zero, active, ~active)
+        for examples in sets:
+            self.check_loss(run, examples)
         return run, self.evaluate(run, sets[0])
+
+    def check_loss(self, run: Run, examples: Examples) -> None:
+        shares = jnp.ones(min(self.batch_size, examples.size))
+        check_broadcasts(
+            lambda batch: self.weighted_loss(run.params, run.state, batch, shares, run.key, False),
+            take(examples.data, slice(len(shares))),
+        )
 
     def epoch(self, run: Run, sets: list[Examples]) -> tuple[Run, jax.Array]:
         """Train for an epoch and return each set's loss; once the run is over, return NaN."""
 
         def advance(run: Run) -> tuple[Run, jax.Array]:
-            run = self.train(run, sets[0])
+            before, run = run.params, self.train(run, sets[0])
+            broken = run.broken | has_broken(before, run.params)
             losses = jnp.stack([self.evaluate(run, examples) for examples in sets])
-            active, stopping = run.active & all_finite(run.params), run.stopping
+            active, stopping = run.active & ~broken, run.stopping
             if stopping is not None:
                 # Some losses stay finite on broken parameters, which must never be kept.
                 loss = jnp.where(active, losses[1], jnp.nan)
                 stopping = self.stopper.update(stopping, loss, (run.params, run.state))
                 active &= ~stopping.should_stop
-            return run._replace(stopping=stopping, active=active), losses
+            return run._replace(stopping=stopping, active=active, broken=broken), losses
 
         if run.stopping is None:
             # Only broken parameters end such a run, and training them on is harmless. Without a
@@ -103,13 +116,14 @@ class Loop(NamedTuple):
         """Return the weighted mean loss in evaluation mode, with the same keys at every epoch."""
         loss_key = jax.random.fold_in(run.key, 0)
 
-        def step(sums: jax.Array, batch: Any, shares: jax.Array, index: jax.Array) -> jax.Array:
+        def step(sums: Any, batch: Any, shares: jax.Array, index: jax.Array) -> Any:
             key = jax.random.fold_in(loss_key, index)
             loss, _ = self.weighted_loss(run.params, run.state, batch, shares, key, training=False)
-            return sums + jnp.array([loss, shares.sum()], float)
+            return _add_compensated(sums, jnp.array([loss, shares.sum()], float))
 
         order = jnp.arange(examples.size)
-        total, weight = fold_batches(step, jnp.zeros(2), examples, self.batch_size, order)
+        zeros = jnp.zeros(2), jnp.zeros(2)
+        (total, weight), _ = fold_batches(step, zeros, examples, self.batch_size, order)
         return total / weight
 
     def weighted_loss(
@@ -129,7 +143,16 @@ class Loop(NamedTuple):
         if jnp.shape(losses) != shares.shape:
             raise ValueError(
                 f"`loss_fn` must return one loss for each example, shape {shares.shape}, but "
-                f"returned {jnp.shape(losses)}. Reduce over every axis except the batch."
+                f"returned {jnp.shape(losses)}. Give the predictions and the targets the same "
+                "shape, and reduce over every axis except the batch."
             )
         losses = widen(losses)
         return jnp.sum(shares.astype(losses.dtype) * jnp.where(shares > 0, losses, 0)), state
+
+
+def _add_compensated(sums: tuple[jax.Array, ...], term: jax.Array) -> tuple[jax.Array, ...]:
+    """Take a step of Kahan summation. A plain float32 sum is 1% off after a million terms."""
+    total, excess = sums
+    term -= excess
+    new_total = total + term
+    return new_total, jnp.where(jnp.isfinite(new_total), (new_total - total) - term, 0)

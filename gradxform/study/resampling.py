@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from gradxform.inputs import names_in
 from gradxform.numerics.arguments import as_key
 from gradxform.numerics.random import mix
-from gradxform.study.trees import as_examples, take
+from gradxform.study.trees import as_examples, is_traced, take
 
 
 def bootstrap(key: ArrayLike, data: Any) -> Any:
     """Draw as many examples as `data` has, with replacement. For many samples, `vmap` over keys.
+
+    String labels come back as strings or, under `jit` and `vmap`, as class numbers.
 
     >>> import numpy as np
     >>> from gradxform import study
@@ -22,8 +25,18 @@ def bootstrap(key: ArrayLike, data: Any) -> Any:
     >>> x.shape, bool((y == 10 * x).all())
     ((5,), True)
     """
-    data, size = as_examples("data", data)
-    return take(data, jax.random.randint(as_key(key), (size,), 0, size))
+    names = names_in("data", data)
+    data, size = as_examples("data", data, names)
+    sample = take(data, jax.random.randint(as_key(key), (size,), 0, size))
+    if is_traced(sample):
+        return sample
+    classes = {each.path: np.array(each.classes) for each in names if each.classes}
+
+    def name_classes(keys: Any, leaf: jax.Array) -> Any:
+        path = jax.tree_util.keystr(keys)
+        return classes[path][np.asarray(leaf)] if path in classes else leaf
+
+    return jax.tree.map_with_path(name_classes, sample)
 
 
 def shuffle(key: jax.Array, size: int, draw: ArrayLike) -> jax.Array:

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from gradxform.inputs import names_in, to_numpy
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
+from gradxform.study.broadcasts import check_broadcasts
+from gradxform.study.combining import Ensemble, with_names
+from gradxform.study.divergence import all_finite, blame_data, has_diverged, void_if
 from gradxform.study.resampling import split_folds
-from gradxform.study.training import has_diverged
-from gradxform.study.trees import as_examples, is_traced, map_in_chunks, take
+from gradxform.study.trees import as_examples, count_examples, is_traced, map_in_chunks, take
 
 
 class Search(NamedTuple):
@@ -58,7 +61,8 @@ def cross_validate(
             fold's training examples and no others, and always the same key, so that settings are
             compared on equal terms.
         loss_fn: `loss_fn(model, data)` returns the held-out losses or their mean. Lower is better.
-        data: A pytree of arrays with the examples along the first axis.
+        data: A pytree of arrays or data frames, with the examples along the first axis. String
+            labels reach `learn` and `loss_fn` as class numbers, in sorted order.
         grid: The numbers to try for each name; every combination is a setting. They reach `learn`
             as tracers, so they cannot set a shape, such as a width or a batch size.
         key: The seed for the folds and for `learn`.
@@ -66,8 +70,8 @@ def cross_validate(
         stratify: One class label for each example, to spread every class evenly over the folds.
         chunk_size: The most models to train at once under `vmap`, which bounds the memory used.
 
-    A setting diverged if its held-out loss or its model is not finite, or if the model is a `Fit`
-    that says so. Such a setting never wins.
+    A setting diverged if its held-out loss is not finite, or its model holds NaN or is a `Fit` or
+    an `Ensemble` that says so. Such a setting never wins.
 
     >>> import numpy as np
     >>> from gradxform import study
@@ -83,11 +87,11 @@ def cross_validate(
     """
     check_count("folds", folds, minimum=2)
     check_count("chunk_size", chunk_size)
-    data, size = as_examples("data", data)
+    arrays, size = as_examples("data", data, names_in("data", data))
     if folds > size:
         raise ValueError(f"`folds` is {folds}, but `data` has only {size} examples. Use fewer.")
     combinations = _combinations(grid)
-    settings = {name: jnp.asarray([each[name] for each in combinations]) for name in grid}
+    settings = {name: _as_setting(name, [each[name] for each in combinations]) for name in grid}
     key = as_key(key)
     groups = split_folds(key, size, folds, _class_labels(stratify, size))
 
@@ -97,7 +101,7 @@ def cross_validate(
             setting, fold = job
             train_rows, held_out_rows = take(group, fold)
             model = learn(key, take(data, train_rows), **take(settings, setting))
-            loss = widen(loss_fn(model, take(data, held_out_rows))).mean()
+            loss = _mean_loss(lambda batch: loss_fn(model, batch), take(data, held_out_rows))
             return jnp.where(has_diverged(model) | ~jnp.isfinite(loss), jnp.inf, loss)
 
         shape = len(combinations), len(group[0])
@@ -109,22 +113,69 @@ def cross_validate(
         fold_losses = jnp.concatenate(scores, axis=1)
         lengths = np.bincount(np.arange(size) % folds)
         losses = jnp.sum(fold_losses * (lengths / size)[None, :], axis=1)
+        # NaN in the data may be what ruled a setting out, and then the rest did not win fairly.
+        losses = jnp.where(all_finite(losses) | all_finite(data), losses, jnp.inf)
         best = jnp.argmin(losses)
         setting = take(settings, best)
-        return Search(learn(key, data, **setting), setting, settings, losses, fold_losses), best
+        model = learn(key, data, **setting)
+        diverged = has_diverged(model)
+        model, setting = void_if(jnp.isinf(losses[best]), (model, setting))
+        return Search(model, setting, settings, losses, fold_losses), best, diverged
 
     # Folds of each length train apart, so no learner ever meets padding. Nothing here waits for
     # a result: each program compiles while the one before it runs.
-    scores = [score(key, data, settings, group) for group in groups]
-    search, best = refit(key, data, settings, scores)
+    scores = [score(key, arrays, settings, group) for group in groups]
+    search, best, diverged = refit(key, arrays, settings, scores)
+    if isinstance(search.model, Ensemble) and isinstance(data, tuple | list) and len(data) == 2:
+        search = search._replace(model=with_names(search.model, (data[0], data[1])))
     if is_traced(best):
         return search
     if np.isinf(search.losses).all():
+        blame_data("data", arrays, "settings diverged")
         raise ValueError(
             "Every setting diverged on some fold. Add gentler ones to `grid`, such as lower "
-            "learning rates, or look for NaN in the data."
+            "learning rates. If `learn` makes an ensemble, check that class numbers start at 0."
+        )
+    if diverged:
+        raise ValueError(
+            f"The best setting, {combinations[int(best)]}, diverged when trained on all the data. "
+            "Remove it from `grid`."
         )
     return search._replace(best=combinations[int(best)])
+
+
+def _mean_loss(losses: Callable[[Any], ArrayLike], batch: Any) -> jax.Array:
+    """Average the held-out losses, which may have further axes, but only one of examples."""
+    check_broadcasts(losses, batch)
+    values, size = widen(losses(batch)), count_examples(batch)
+    if size > 1 and values.shape.count(size) > 1:
+        # An axis of outputs may have that length by chance. It would not follow the batch's.
+        fewer = jax.eval_shape(lambda batch: widen(losses(batch)), take(batch, slice(1, None)))
+        if fewer.shape.count(size - 1) > values.shape.count(size - 1) + 1:
+            raise ValueError(
+                f"`loss_fn` must return one loss for each example, shape {(size,)}, or their mean, "
+                f"but returned {values.shape}. Give the predictions and the targets the same shape."
+            )
+    return values.mean()
+
+
+def _as_setting(name: str, values: list[Any]) -> jax.Array:
+    """Return one name's values as an array. Whole numbers too large for an int become floats."""
+    if any(isinstance(value, jax.Array) for value in values):
+        return jnp.asarray(values)
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+    fits = all(limits.min <= value <= limits.max for value in values)
+    exact = np.array(values, None if fits else float)
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
+    # A value must round neither to another one nor to 0 or infinity.
+    landmarks = {0, np.inf, -np.inf}
+    if len(landmarks.union(rounded.tolist())) < len(landmarks.union(values)):
+        raise ValueError(
+            f"`grid[{name!r}]` has values that {rounded.dtype} cannot hold or tell apart. Search "
+            "over their logarithms or offsets, or turn on `jax_enable_x64`."
+        )
+    return jnp.asarray(rounded)
 
 
 def _combinations(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -157,4 +208,4 @@ def _class_labels(stratify: ArrayLike | None, size: int) -> jax.Array | None:
         )
     if is_traced(stratify):
         return jnp.asarray(stratify)
-    return jnp.asarray(np.unique(np.asarray(stratify), return_inverse=True)[1])
+    return jnp.asarray(np.unique(to_numpy("stratify", stratify), return_inverse=True)[1])

@@ -11,11 +11,13 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from gradxform.inputs import names_in
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.stopping import early_stopping
 from gradxform.study.batches import weigh
+from gradxform.study.divergence import Judged, all_finite, blame_data
 from gradxform.study.epochs import Loop, Run
-from gradxform.study.trees import all_finite, is_traced
+from gradxform.study.trees import is_traced
 
 # A training loss that ends this many times above where it began has diverged, though it is finite.
 BLOW_UP = 1000
@@ -43,7 +45,7 @@ class History(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Fit:
+class Fit(Judged):
     """The result of `fit`.
 
     Attributes:
@@ -52,8 +54,8 @@ class Fit:
         history: The losses after each epoch.
         best_epoch: The epoch of `params`, counted from 1; 0 if no validation loss was finite.
         epochs: The number of epochs that ran.
-        diverged: Whether the run ended with parameters or losses that are not finite, or with a
-            training loss over 1,000 times the larger of 1 and its size before training.
+        diverged: Whether a parameter became NaN or infinite, the last losses are not finite, or the
+            last training loss is over 1,000 times the larger of 1 and its size before training.
 
     >>> from gradxform import study
     >>> losses = lambda w, batch, key, training: (w - batch) ** 2
@@ -96,7 +98,8 @@ def fit(
             `key` is new at each step; `training` is a Python bool, false for the history.
         params: The starting parameters, which are left intact.
         optimizer: Any gradxform or optax transformation.
-        data: A pytree of arrays with the examples along the first axis.
+        data: A pytree of arrays or data frames, with the examples along the first axis. String
+            labels reach `loss_fn` as class numbers, in sorted order.
         epochs: The most passes to make. Each trains on every example once.
         batch_size: Examples in a step, from 1 up; more than there are means all of them.
         key: The seed for shuffling and for `loss_fn`.
@@ -131,9 +134,10 @@ def fit(
         )
     if validation is None and (patience is not None or validation_weights is not None):
         raise ValueError("`patience` and `validation_weights` need data: pass `validation=(x, y)`.")
-    sets = [weigh("data", data, "weights", weights)]
+    names = names_in("data", data)
+    sets = [weigh("data", data, "weights", weights, names)]
     if validation is not None:
-        sets.append(weigh("validation", validation, "validation_weights", validation_weights))
+        sets += [weigh("validation", validation, "validation_weights", validation_weights, names)]
 
     loop = Loop(
         loss_fn,
@@ -153,20 +157,15 @@ def fit(
     run, rows = _run_on_host(lambda run: epoch(run, sets), run, epochs, progress)
     result = _summarize(run, rows, first_loss)
     if result.diverged:
+        for name, examples in zip(("data", "validation"), sets, strict=False):
+            blame_data(name, examples.data, "training diverged")
         warnings.warn(
             f"Training diverged: the losses were {rows[-1].tolist()} after epoch {len(rows)}. "
-            "Lower the learning rate, clip the gradients, or look for NaN in the data.",
+            "Lower the learning rate, or clip the gradients.",
             RuntimeWarning,
             stacklevel=2,
         )
     return result
-
-
-def has_diverged(model: Any) -> jax.Array:
-    """Tell whether a learner's model is a diverged `Fit`, or holds a number that is not finite."""
-    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Fit))
-    flags = [part.diverged if isinstance(part, Fit) else ~all_finite(part) for part in parts]
-    return jnp.array(flags, bool).any()
 
 
 def _run_on_host(
@@ -204,7 +203,7 @@ def _summarize(run: Run, losses: jax.Array, first_loss: jax.Array) -> Fit:
     """Make the result from the end of a run and its losses, (epoch, data set)."""
     last = losses[run.epochs - 1]
     blew_up = last[0] > BLOW_UP * jnp.maximum(jnp.abs(first_loss), 1)
-    diverged = blew_up | ~all_finite((run.params, last))
+    diverged = blew_up | run.broken | ~all_finite(last)
     history = History(*losses.T)
     if run.stopping is None:
         return Fit(run.params, run.state, history, run.epochs, run.epochs, diverged)

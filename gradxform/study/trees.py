@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradxform.inputs import Names, as_arrays, is_text
 
-def as_examples(name: str, data: Any) -> tuple[Any, int]:
-    """Return `data` as JAX arrays, and the number of examples that all of them hold."""
+
+def as_examples(name: str, data: Any, names: tuple[Names, ...]) -> tuple[Any, int]:
+    """Return `as_arrays(name, data, names)`, and the number of examples that all of them hold."""
     shapes = {
         name + jax.tree_util.keystr(path): np.shape(leaf)
         for path, leaf in jax.tree.leaves_with_path(data)
@@ -29,14 +31,28 @@ def as_examples(name: str, data: Any) -> tuple[Any, int]:
                 f"`{first}` has shape {first_shape}, but `{path}` has {shape}. "
                 "Every array needs the same number of examples along its first axis."
             )
-    return jax.tree.map(jnp.asarray, data), first_shape[0]
+    return as_arrays(name, data, names), first_shape[0]
 
 
-def as_pair(name: str, data: Any) -> tuple[tuple[Any, jax.Array], int]:
-    """Do as `as_examples`, for data that must be inputs and targets."""
+def as_pair(name: str, data: Any) -> tuple[Any, Any]:
+    """Require inputs and targets. The targets may be a list."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(f"`{name}` must be a pair `(x, y)`, but is a {type(data).__name__}.")
-    return as_examples(name, (data[0], jnp.asarray(data[1])))
+    return data[0], list_to_array(data[1])
+
+
+def list_to_array(values: Any) -> Any:
+    """Make one array of a list, which would otherwise count as a pytree of scalars."""
+    if not isinstance(values, list | tuple | range):
+        return values
+    if is_traced(values):
+        return jnp.asarray(values)
+    array = np.asarray(values)
+    return np.array(values, object) if is_text(array) else array  # or NaN would be the label "nan"
+
+
+def count_examples(data: Any) -> int:
+    return len(jax.tree.leaves(data)[0])
 
 
 def check_predictions(shape: tuple[int, ...], targets: jax.Array) -> None:
@@ -57,18 +73,13 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def all_finite(tree: Any) -> jax.Array:
-    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool).all()
-
-
 def map_in_chunks(fn: Callable[[Any], Any], xs: Any, chunk_size: int) -> Any:
     """Apply `vmap(fn)` to at most `chunk_size` rows of `xs` at a time.
 
     The chunks are equal, the last filled with repeats, so `fn` compiles once. `lax.map` with a
     `batch_size` would compile it again for the remainder.
     """
-    size = len(jax.tree.leaves(xs)[0])
+    size = count_examples(xs)
     chunks = math.ceil(size / chunk_size)
     rows = np.resize(np.arange(size), (chunks, math.ceil(size / chunks)))
     results = jax.lax.map(jax.vmap(fn), take(xs, rows))
