@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import gradxform as gx
@@ -55,9 +56,8 @@ def test_a_rule_is_traced_once_for_each_shape():
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
-def test_the_norm_that_accelerators_run_is_right_and_has_no_branch(size, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with jax.disable_jit():  # a cached trace would be the CPU's
-        program = jax.make_jaxpr(lambda tree: gx.global_norm(tree))([1.0, 1.0])
-        assert_close(gx.global_norm([3.0 * size, 4.0 * size]), 5 * size, atol=0)
-    assert not re.search("while|cond", str(program))
+@pytest.mark.usefixtures("accelerator_paths")
+def test_the_norm_that_accelerators_run_is_right_and_has_no_branch(size):
+    tree = [np.full((40, 10, 100), 3 * size), np.full(40_000, 4 * size), np.zeros(3)]
+    assert_close(gx.global_norm(tree), 1000 * size, atol=0)
+    assert not re.search("while|cond", str(jax.make_jaxpr(gx.global_norm)(tree)))

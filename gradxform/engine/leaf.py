@@ -11,7 +11,7 @@ from gradxform.numerics import random
 from gradxform.numerics.dtypes import is_float, widen, working_dtype
 from gradxform.numerics.elementwise import keep_squarable
 from gradxform.numerics.formats import Full, Stored, format_for, format_of
-from gradxform.numerics.sharding import full_like, scalar_beside, sharded_like
+from gradxform.numerics.sharding import full_like, sharded_like, zero_beside
 from gradxform.trees.checks import check_rule_output
 
 StoredSlots = dict[str, Stored]
@@ -25,7 +25,7 @@ def init_leaf(rule: Rule, param: jax.Array) -> StoredSlots:
         initial = jnp.asarray(slot.initial, jnp.finfo(working_dtype(param)).dtype)
         dtype, to_nearest = storage.dtype(param, slot.nonnegative), jnp.uint32(2**31)
         data, scale = storage.pack(initial, initial, dtype, to_nearest)
-        scale = None if scale is None else scalar_beside(param, scale)
+        scale = None if scale is None else zero_beside(param, scale.dtype) + scale
         stored[name] = Stored(full_like(param, data), scale)
     return stored
 

@@ -1,7 +1,6 @@
 """The interface that pipelines, wrappers and optax transforms share inside the engine."""
 
 import dataclasses
-import functools
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from gradxform.engine.settings import Settings
 from gradxform.numerics.dtypes import is_float
-from gradxform.numerics.sharding import scalar_beside
+from gradxform.numerics.sharding import zero_beside
 from gradxform.trees.paths import FlatTree, Leaves
 
 T = TypeVar("T")
@@ -84,9 +83,4 @@ def zero_unless(condition: jax.Array, updates: Leaves) -> Leaves:
 def new_counter(params: Leaves, flat: FlatTree, dtype: Any = jnp.int32) -> jax.Array:
     """A zero that lives where the parameters do, or if there are none, the rest of the tree."""
     leaves = params.values() or filter(is_float, flat.leaves.values())
-    return _zero_beside(next(iter(leaves), 0.0), dtype)
-
-
-@functools.partial(jax.jit, static_argnames="dtype")
-def _zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
-    return scalar_beside(x, jnp.zeros((), dtype))
+    return zero_beside(next(iter(leaves), 0.0), dtype)

@@ -1,5 +1,6 @@
 """Telling arrays apart by dtype, and widening them for arithmetic."""
 
+import math
 from typing import Any
 
 import jax
@@ -38,3 +39,8 @@ def widen_with_result_dtype(x: Any) -> tuple[jax.Array, jnp.dtype]:
     """`widen(x)`, and the dtype to narrow a result to: that of `x`, if it is a float."""
     x = jnp.asarray(x)
     return widen(x), x.dtype if is_float(x) else working_dtype(x)
+
+
+def is_smaller(shape: tuple[int, ...], size: int) -> bool:
+    """Whether a shape has fewer than `size` elements. A symbolic one counts as large."""
+    return isinstance(math.prod(shape), int) and math.prod(shape) < size

@@ -10,6 +10,7 @@ from gradxform.numerics.dtypes import working_dtype
 from gradxform.numerics.elementwise import from_bits, saturate, significand, to_bits
 from gradxform.numerics.rounding import round_stochastically
 from gradxform.numerics.sharding import across_shards
+from gradxform.numerics.xla import fused_max
 
 SMALLEST_COMPRESSED_LEAF = 256
 
@@ -77,7 +78,7 @@ class Byte:
         top, knee_code, knee_bits = self._grid(dtype)
         value = _no_derivative(value.astype(jnp.float32))
         magnitude = to_bits(value) & 0x7FFFFFFF
-        largest = across_shards(lax.pmax, _largest(magnitude))
+        largest = across_shards(lax.pmax, fused_max(magnitude, range(value.ndim)).reshape(()))
         exponent = jnp.clip((largest >> 23) + 1, 64, 254)
         scale = jnp.where(largest > 0x7F800000, jnp.nan, from_bits(exponent << 23))
 
@@ -126,15 +127,6 @@ def stored_dtypes(leaf: jax.Array, bits: int) -> tuple[str, ...]:
 def format_of(stored: Stored) -> Format:
     """The format that a slot is in."""
     return FORMATS[min(8 * stored.data.dtype.itemsize, 32)]
-
-
-def _largest(x: jax.Array) -> jax.Array:
-    """The maximum. XLA:CPU would write `x` to memory for a plain one, but fuses a pair of them."""
-    if jax.default_backend() != "cpu" or jax.typeof(x).sharding.mesh.size > 1:
-        return jnp.max(x)  # a mesh would gather its devices' pairs
-    zero = jnp.zeros((), x.dtype)
-    pair = lax.reduce((x, x), (zero, zero), lambda a, b: jax.tree.map(lax.max, a, b), range(x.ndim))
-    return jnp.maximum(*pair)
 
 
 def _bend(new: jax.Array, old: jax.Array) -> jax.Array:

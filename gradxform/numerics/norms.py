@@ -1,6 +1,5 @@
 """The Euclidean norm of many arrays, free of overflow and underflow."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradxform.numerics.dtypes import widen, working_dtype
+from gradxform.numerics.dtypes import is_smaller, widen, working_dtype
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
-from gradxform.numerics.sharding import across_shards
-from gradxform.numerics.xla import run_if
+from gradxform.numerics.sharding import across_shards, spans_devices
+from gradxform.numerics.xla import sum_together
+
+_SMALL = 4096  # below this many elements, launching an array's kernel costs more than running it
 
 
 class ScaledNorm(NamedTuple):
@@ -25,29 +26,67 @@ class ScaledNorm(NamedTuple):
 @jax.jit
 def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
     """Sum the squares, or those of rescaled arrays if the plain ones leave the dtype's range."""
-    info = jnp.finfo(working_dtype(*arrays))
-    jump, zero = (np.array(x, info.dtype) for x in (2.0 ** (info.maxexp * 5 // 8), 0))
-
-    def rescaled(scale: Any) -> Any:
-        return functools.reduce(lambda total, x: _add_squares(total, x, scale), arrays, zero)
-
-    total = jnp.sum(jnp.array([_sum_of_squares(x) for x in arrays], info.dtype))
-    large, small = total > info.max, total < 1 / jump
-    scale = jnp.where(large, 1 / jump, jnp.where(small, jump, 1))
-    if jax.default_backend() == "cpu":  # here each sum reads the arrays, and a branch is free
-        total = run_if(large | small, lambda _: rescaled(scale), total)
-    else:  # here sums can share one read, and a branch waits for the host
-        total = jnp.where(large, rescaled(1 / jump), jnp.where(small, rescaled(jump), total))
+    dtype = jnp.finfo(working_dtype(*arrays)).dtype
+    if not arrays:
+        return ScaledNorm(jnp.zeros((), dtype), jnp.ones((), dtype))
+    if not any(map(spans_devices, arrays)):
+        small = [widen(x).ravel() for x in arrays if is_smaller(x.shape, _SMALL)]
+        arrays = [x for x in arrays if not is_smaller(x.shape, _SMALL)]
+        arrays += [jnp.concatenate(small, dtype=working_dtype(*small))] if small else []
+    jump = np.array(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8), dtype)
+    total, scale = lax.platform_dependent(arrays, jump, cpu=_with_branch, default=_in_one_pass)
     return ScaledNorm(safe_sqrt(total), scale)
 
 
+def _with_branch(arrays: Sequence[jax.Array], jump: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """On a CPU each sum is another pass over the arrays, and a branch is free."""
+
+    def rescaled(scale: jax.Array) -> jax.Array:
+        total = jnp.zeros_like(scale)
+        for x in arrays:
+            total = _add_squares(total, x, scale)
+        return total
+
+    plain = jnp.array([_sum_of_squares(x) for x in arrays], jump.dtype).sum()
+    scale = _choose(plain, jump, 1 / jump, jump, 1)
+    return lax.cond(scale == 1, lambda _: plain, rescaled, scale), scale
+
+
+def _in_one_pass(arrays: Sequence[jax.Array], jump: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """On an accelerator three sums share one read, and a branch would wait for the host."""
+    scales = jnp.ones_like(jump), 1 / jump, jump
+    if any(map(spans_devices, arrays)):  # the compiler combines the all-reduces of scalars into one
+        plain, down, up = (sum(_sum_of_squares(x, scale) for x in arrays) for scale in scales)
+    else:
+        plain, down, up = (sum_together([_row_sums(x, scale) for x in arrays]) for scale in scales)
+    return _choose(plain, jump, down, up, plain), _choose(plain, jump, 1 / jump, jump, 1)
+
+
+def _choose(plain: jax.Array, jump: jax.Array, large: Any, small: Any, usual: Any) -> jax.Array:
+    return jnp.where(jnp.isinf(plain), large, jnp.where(plain < 1 / jump, small, usual))
+
+
 @jax.jit
-def _sum_of_squares(x: jax.Array) -> jax.Array:
-    return across_shards(lax.psum, jnp.sum(abs_sq(widen(x))))
+def _sum_of_squares(x: jax.Array, scale: jax.Array | None = None) -> jax.Array:
+    return across_shards(lax.psum, jnp.sum(_squares(x, scale)))
+
+
+@jax.jit
+def _row_sums(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """A GPU needs two kernels to sum a large array, and all arrays can share the second."""
+    first = x.ndim - 1
+    while first > 0 and is_smaller(x.shape[first:], 256):
+        first -= 1
+    return jnp.sum(_squares(x, scale), tuple(range(x.ndim)[first:]))
 
 
 @jax.jit
 def _add_squares(total: jax.Array, x: jax.Array, scale: jax.Array) -> jax.Array:
-    # XLA:CPU writes a scalar out in full if two arrays of one shape use it, so each gets its own.
-    scale = jnp.where(total < 0, total, scale)
-    return total + _sum_of_squares(x * scale)
+    # Each array gets its own copy of `scale`. XLA:CPU would merge the broadcasts of one scalar to
+    # arrays of one shape, and write the result to memory.
+    return total + _sum_of_squares(x, jnp.where(total < 0, total, scale))
+
+
+def _squares(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+    with jax.numpy_dtype_promotion("standard"):
+        return abs_sq(widen(x) if scale is None else widen(x) * scale)

@@ -1,10 +1,23 @@
-"""What the engine must do differently for arrays that span devices."""
+"""Arrays that span devices: on automatic and explicit meshes, and under `shard_map`."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import NamedSharding, P, lax
+
+
+def mesh_of(x: Any) -> Any:
+    """The abstract mesh of `x`, or else the current one. It is empty if there is neither."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+
+
+def spans_devices(x: jax.Array) -> bool:
+    return mesh_of(x).size > 1
 
 
 def varying_axes(x: jax.Array) -> tuple[str, ...]:
@@ -12,9 +25,9 @@ def varying_axes(x: jax.Array) -> tuple[str, ...]:
     return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
 
 
-def across_shards(collective: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-    """Finish a local reduction with `lax.psum` or `lax.pmax`, if `x` differs between devices."""
-    axes = varying_axes(x)
+def across_shards(collective: Callable[..., jax.Array], x: jax.Array, like: Any = 0) -> jax.Array:
+    """Finish a local reduction with `lax.psum` or `lax.pmax`, where `x` varies but `like` not."""
+    axes = tuple(axis for axis in varying_axes(x) if axis not in varying_axes(like))
     return collective(x, axes) if axes else x
 
 
@@ -27,17 +40,89 @@ def require_whole(x: jax.Array, what: str) -> None:
         )
 
 
-def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+def explicit_sharding(x: Any) -> NamedSharding | None:
+    """The sharding in the type of `x`, if an explicit mesh splits it."""
+    sharding = jax.typeof(x).sharding
+    return sharding if any(sharding.spec) else None
+
+
+def sharded_like(x: jax.Array, other: Any) -> jax.Array:
     """`x` with the sharding of `other`, which an explicit mesh makes part of an array's type."""
-    sharding = jax.typeof(other).sharding
-    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.sharding.reshard(x, sharding)
+    if jax.typeof(x).sharding.spec == jax.typeof(other).sharding.spec:
+        return x
+    return jax.sharding.reshard(x, explicit_sharding(other) or NamedSharding(mesh_of(x), P()))
+
+
+def unsharded(x: jax.Array) -> jax.Array:
+    """`x` replicated on an explicit mesh, which refuses to reshape or contract a sharded axis."""
+    return jax.sharding.reshard(x, NamedSharding(mesh_of(x), P())) if explicit_sharding(x) else x
 
 
 def full_like(x: jax.Array, value: jax.Array) -> jax.Array:
     """`value` in the shape of `x` and on its devices, which `jnp.full_like` forgets under `jit`."""
-    return jnp.where(False, jnp.real(x).astype(value.dtype), value)
+    # Without the barrier, the GPU compiler folds the select away before it propagates shardings.
+    return jnp.where(lax.optimization_barrier(False), jnp.real(x).astype(value.dtype), value)
 
 
-def scalar_beside(x: jax.Array, value: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="dtype")
+def zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
     """A scalar on the mesh of `x`. One that starts off the mesh makes the step trace twice."""
-    return full_like(across_shards(lax.psum, jnp.sum(x)), value)
+    return full_like(across_shards(lax.psum, jnp.sum(x)), jnp.zeros((), dtype))
+
+
+def split_spec(shape: Sequence[int], spec: Sequence[Any], mesh: Any, axis: str) -> tuple[Any, ...]:
+    """`spec` with a mesh axis added to the longest dimension that divides, a free one if any.
+
+    Names that are not the mesh's, such as Flax's logical ones, rule their dimension out.
+    """
+    spec = (*spec, *[None] * (len(shape) - len(spec)))
+    names = [(*jax.tree.leaves(entry), axis) for entry in spec]
+
+    def divides(dim: int) -> bool:
+        sizes = [mesh.shape.get(name) for name in names[dim]]
+        return all(sizes) and shape[dim] % math.prod(sizes) == 0
+
+    dims = list(filter(divides, range(len(shape))))
+    if not dims or axis in jax.tree.leaves(spec):
+        return spec
+    best = max(dims, key=lambda dim: (spec[dim] is None, shape[dim]))
+    return (*spec[:best], names[best] if spec[best] else axis, *spec[best + 1 :])
+
+
+def split(x: jax.Array, axis: str) -> jax.Array:
+    """Give each device along a mesh axis its share of `x`. One that does not divide stays whole."""
+    mesh = mesh_of(x)
+    if not isinstance(x, jax.core.Tracer) and isinstance(getattr(x, "sharding", 0), NamedSharding):
+        sharding: Any = x.sharding
+        return jax.device_put(
+            x, sharding.update(spec=P(*split_spec(x.shape, sharding.spec, mesh, axis)))
+        )
+    spec = split_spec(x.shape, jax.typeof(x).sharding.spec, mesh, axis)
+    if axis in mesh.explicit_axes:
+        return jax.sharding.reshard(x, NamedSharding(mesh, P(*spec)))
+    if axis not in spec:
+        return x
+    spec = tuple(axis if entry == axis else P.UNCONSTRAINED for entry in spec)
+    return _constrain(x, NamedSharding(mesh, P(*spec)))
+
+
+def split_first_axis(x: jax.Array, axis: str) -> jax.Array:
+    """Shard only the first dimension of `x`, whose length must divide."""
+    sharding = NamedSharding(mesh_of(x), P(axis))
+    is_explicit = axis in sharding.mesh.explicit_axes
+    return (jax.sharding.reshard if is_explicit else _constrain)(x, sharding)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def gathered(x: jax.Array, axis: str) -> jax.Array:
+    """`x` replicated along one automatic mesh axis, and left to the compiler along the others.
+
+    A sharding constraint cannot say that: it either fixes a dimension or frees it of every axis.
+    """
+    mesh = mesh_of(x)
+    if axis not in mesh.auto_axes:
+        return x
+    return jax.shard_map(lambda x: x, mesh=mesh, in_specs=P(), out_specs=P(), axis_names={axis})(x)
+
+
+_constrain = jax.jit(lax.with_sharding_constraint, static_argnums=1)

@@ -1,24 +1,76 @@
-"""Conditional work that updates its buffers in place."""
+"""Workarounds for XLA. Each has a test of the compiled program in `tests/test_compiled.py`.
+
+A choice between back ends uses `lax.platform_dependent`, which follows the compile target. The
+host's back end would be wrong for an exported or ahead-of-time compiled step.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradxform.numerics.sharding import sharded_like, spans_devices
+
 T = TypeVar("T")
+
+
+def opaque_true(count: jax.Array) -> jax.Array:
+    """True, from a step count, in a form that the compiler cannot constant-fold."""
+    return count >= 0
+
+
+def overwrite(condition: jax.Array, new: T, old: T) -> T:
+    """`new if condition else old`, for buffers that are donated and then read again.
+
+    Without the select, XLA:CPU duplicates the computation of `new` into each consumer's fusion.
+    Those then read `old` after its buffer is overwritten, so it must be copied first.
+    """
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def fused_max(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The maximum of non-negative integers along some axes, which keep a length of 1.
+
+    XLA:CPU writes the operand of a plain reduction to memory, but fuses that of a variadic one.
+    """
+
+    def plain(x: jax.Array) -> jax.Array:
+        return jnp.max(x, tuple(axes), keepdims=True)
+
+    def variadic(x: jax.Array) -> jax.Array:
+        zero = jnp.zeros((), x.dtype)
+        pair = lax.reduce((x, x), (zero, zero), functools.partial(jax.tree.map, lax.max), axes)
+        return lax.expand_dims(jnp.maximum(*pair), axes)
+
+    if spans_devices(x):  # the SPMD partitioner would all-gather a variadic reduction
+        return plain(x)
+    return lax.platform_dependent(x, cpu=variadic, default=plain)
+
+
+def sum_together(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The sum of all elements of some arrays, in a few kernels however many arrays there are.
+
+    Without the barrier, XLA rewrites a sum of a concatenation into one reduction for each part.
+    """
+    with jax.numpy_dtype_promotion("standard"):
+        return lax.optimization_barrier(jnp.concatenate([x.ravel() for x in arrays])).sum()
 
 
 def run_if(condition: jax.Array, function: Callable[[T], T], carry: T) -> T:
     """`function(carry) if condition else carry`, with the types of `carry` either way.
 
-    `lax.cond` copies the buffers that a branch changes, and a loop that runs at most once does not.
+    `lax.cond` copies each buffer that a branch changes. A while loop that runs at most once updates
+    them in place, and XLA:CPU lets such loops share one block of scratch memory.
     """
 
     def same_types(old: Any) -> Any:
-        return jax.tree.map(lambda a, b: jnp.astype(a, jnp.result_type(b)), function(old), old)
+        def like(a: Any, b: Any) -> jax.Array:
+            return sharded_like(jnp.astype(a, jnp.result_type(b)), b)
+
+        return jax.tree.map(like, function(old), old)
 
     if not isinstance(condition, jax.core.Tracer):
         return same_types(carry) if condition else carry
@@ -37,19 +89,27 @@ def run_if(condition: jax.Array, function: Callable[[T], T], carry: T) -> T:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _loop_once(jaxpr: Any, condition: jax.Array, consts: list[Any], carry: list[Any]) -> list[Any]:
-    def body(loop: Any) -> Any:
-        return jnp.zeros_like(loop[0]), jax.core.eval_jaxpr(jaxpr, consts, *loop[1])
+    @jax.custom_batching.custom_vmap
+    def loop(condition: jax.Array, consts: list[Any], carry: list[Any]) -> list[Any]:
+        def body(state: Any) -> Any:
+            return jnp.zeros_like(state[0]), jax.core.eval_jaxpr(jaxpr, consts, *state[1])
 
-    return lax.while_loop(lambda loop: loop[0], body, (condition, carry))[1]
+        return lax.while_loop(lambda state: state[0], body, (condition, carry))[1]
+
+    @loop.def_vmap
+    def batched(size: int, is_batched: Any, *args: Any) -> Any:
+        """`checkify` cannot handle a while loop whose predicate is batched."""
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        return jax.vmap(functools.partial(_branch, jaxpr), axes)(*args), [True] * len(carry)
+
+    return loop(condition, consts, carry)
 
 
 @_loop_once.defjvp
 def _loop_once_jvp(jaxpr: Any, primals: Any, tangents: Any) -> Any:
-    """A loop has no reverse derivative, so differentiate the equivalent branch."""
+    """A while loop has no reverse derivative, so differentiate the equivalent branch."""
+    return jax.jvp(functools.partial(_branch, jaxpr, primals[0]), primals[1:], tangents[1:])
 
-    def branch(consts: list[Any], carry: list[Any]) -> list[Any]:
-        return lax.cond(
-            primals[0], lambda: jax.core.eval_jaxpr(jaxpr, consts, *carry), lambda: carry
-        )
 
-    return jax.jvp(branch, primals[1:], tangents[1:])
+def _branch(jaxpr: Any, condition: jax.Array, consts: list[Any], carry: list[Any]) -> list[Any]:
+    return lax.cond(condition, lambda: jax.core.eval_jaxpr(jaxpr, consts, *carry), lambda: carry)
