@@ -1,6 +1,5 @@
 """JAX optimizers and regularizers that go wherever an optax transformation does."""
 
-from gradxform.engine.boundary import apply_updates
 from gradxform.engine.rule import Rule, Slot, Step
 from gradxform.flatness import sam, sharpness
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
@@ -36,10 +35,11 @@ from gradxform.transforms import (
     weight_decay,
 )
 from gradxform.trees.norm import global_norm
+from gradxform.updates import apply_updates
 from gradxform.wrappers.accumulation import accumulate
-from gradxform.wrappers.compression import compress
 from gradxform.wrappers.guard import skip_nonfinite
 from gradxform.wrappers.selection import freeze, groups
+from gradxform.wrappers.storage import compress, offload, shard_state
 
 __all__ = [
     "Rule",
@@ -67,6 +67,7 @@ __all__ = [
     "muon",
     "muon_matrices",
     "nesterov",
+    "offload",
     "perturb",
     "rmsprop",
     "safe_sqrt",
@@ -80,6 +81,7 @@ __all__ = [
     "scale_by_muon",
     "scale_by_rms",
     "sgd",
+    "shard_state",
     "sharpness",
     "skip_nonfinite",
     "weight_decay",

@@ -9,11 +9,16 @@ from typing import Any
 
 from gradxform import transforms as pieces
 from gradxform.engine.transformation import Transformation, transformation
-from gradxform.numerics.arguments import Rate, Scalar, check_annotated
+from gradxform.numerics.arguments import Rate, Scalar, ScalarOrSchedule, check_annotated
 
 
 @transformation
-def sgd(learning_rate: Rate, momentum: Scalar | None = None, nesterov: bool = False) -> Any:
+def sgd(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+) -> Any:
     """Gradient descent: `p -= lr g`. Given `momentum`, it is `momentum` or `nesterov`.
 
     >>> tx = gx.sgd(0.25)
@@ -21,14 +26,17 @@ def sgd(learning_rate: Rate, momentum: Scalar | None = None, nesterov: bool = Fa
     -0.5
     """
     if momentum is not None:
-        return _descend(pieces.scale_by_momentum(momentum, nesterov), learning_rate)
+        direction = pieces.scale_by_momentum(
+            momentum, nesterov, accumulator_dtype=accumulator_dtype
+        )
+        return _descend(direction, learning_rate)
     if nesterov:
         raise ValueError("`nesterov=True` needs a `momentum`, such as 0.9.")
-    return pieces.scale_by_learning_rate(learning_rate)
+    return _descend(pieces.chain(), learning_rate)
 
 
 @transformation
-def momentum(learning_rate: Rate, momentum: Scalar = 0.9) -> Any:
+def momentum(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Any:
     """The heavy ball (Polyak, 1964): `a = momentum a + g`, `p -= lr a`.
 
     >>> tx = gx.momentum(1.0, momentum=0.5)
@@ -40,7 +48,7 @@ def momentum(learning_rate: Rate, momentum: Scalar = 0.9) -> Any:
 
 
 @transformation
-def nesterov(learning_rate: Rate, momentum: Scalar = 0.9) -> Any:
+def nesterov(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Any:
     """Nesterov's momentum: `a = momentum a + g`, `p -= lr (g + momentum a)`.
 
     The parameters are the classical method's look-ahead point (Sutskever et al., 2013).
@@ -54,7 +62,7 @@ def nesterov(learning_rate: Rate, momentum: Scalar = 0.9) -> Any:
 
 @transformation
 def adagrad(
-    learning_rate: Rate = 0.01,
+    learning_rate: ScalarOrSchedule = 0.01,
     initial_accumulator_value: Scalar = 0.0,
     eps: Scalar = 1e-8,
     eps_in_sqrt: bool = False,
@@ -70,70 +78,103 @@ def adagrad(
 
 
 @transformation
-def adadelta(learning_rate: Rate = 1.0, rho: Scalar = 0.9, eps: Scalar = 1e-6) -> Any:
+def adadelta(
+    learning_rate: ScalarOrSchedule | None = 1.0,
+    rho: ScalarOrSchedule = 0.9,
+    eps: Scalar = 1e-6,
+    weight_decay: ScalarOrSchedule | None = None,
+    weight_decay_mask: Any = None,
+) -> Any:
     """AdaDelta (Zeiler, 2012): `d = g √(H + eps) / √(G + eps)`, `p -= lr d`.
 
     `G` is a running mean of `g²` and `H` one of the earlier `d²`, both with decay `rho`.
+    `weight_decay` adds `weight_decay p` to `g` first, within `weight_decay_mask`.
 
     >>> tx = gx.adadelta()
     >>> round(float(tx.update(1.0, tx.init(0.0))[0]), 5)
     -0.00316
     """
-    return _descend(pieces.scale_by_adadelta(rho, eps), learning_rate)
+    penalty = pieces.chain()
+    if weight_decay is not None:
+        penalty = _decayed(penalty, weight_decay, weight_decay_mask)
+    direction = pieces.scale_by_adadelta(rho, eps)
+    return pieces.chain(penalty, direction, pieces.scale_by_learning_rate(learning_rate))
 
 
 @transformation
 def rmsprop(
-    learning_rate: Rate = 0.01,
-    decay: Scalar = 0.99,
+    learning_rate: ScalarOrSchedule = 0.01,
+    decay: ScalarOrSchedule = 0.99,
     eps: Scalar = 1e-8,
     eps_in_sqrt: bool = False,
     centered: bool = False,
-    momentum: Scalar | None = None,
+    momentum: ScalarOrSchedule | None = None,
+    *,
+    nesterov: bool = False,
+    initial_scale: Scalar | None = None,
+    bias_correction: bool = False,
 ) -> Any:
     """RMSProp (Hinton, 2012): `h = decay h + (1 - decay) g²`, `p -= lr g / (√h + eps)`.
 
     `centered` divides by the running standard deviation instead. `momentum` acts before `lr`.
+    `h` starts at `initial_scale`, by default 0, and `bias_correction` divides it by `1 - decayᵗ`.
 
     >>> tx = gx.rmsprop(0.5, decay=0.75)
     >>> float(tx.update(3.0, tx.init(0.0))[0])
     -1.0
     """
-    direction = pieces.scale_by_rms(decay, eps, eps_in_sqrt, centered)
-    return pieces.chain(direction, sgd(learning_rate, momentum))
+    direction = pieces.scale_by_rms(
+        decay,
+        eps,
+        eps_in_sqrt,
+        centered,
+        initial_scale=initial_scale,
+        bias_correction=bias_correction,
+    )
+    return pieces.chain(direction, sgd(learning_rate, momentum, nesterov))
 
 
 @transformation
 def adam(
-    learning_rate: Rate = 1e-3,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    learning_rate: ScalarOrSchedule = 1e-3,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
     eps: Scalar = 1e-8,
     nesterov: bool = False,
     eps_hat: bool = False,
+    *,
+    eps_root: Scalar | None = None,
+    mu_dtype: Any = None,
 ) -> Any:
     """Adam (Kingma and Ba, 2015): `p -= lr m̂ / (√v̂ + eps)`.
 
     `m̂` and `v̂` are running means of `g` and `g²`, divided by `1 - b1ᵗ` and `1 - b2ᵗ`. `nesterov`
     looks ahead as NAdam does. `eps_hat` adds `eps` before the correction of `v`, as Keras does.
+    `eps_root` is added under the root, and `mu_dtype` stores `m`, rounded stochastically.
 
     >>> tx = gx.adam(0.1)
     >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 5)
     -0.1
     """
-    return _descend(pieces.scale_by_adam(b1, b2, eps, nesterov, eps_hat), learning_rate)
+    direction = pieces.scale_by_adam(
+        b1, b2, eps, nesterov, eps_hat, eps_root=eps_root, mu_dtype=mu_dtype
+    )
+    return _descend(direction, learning_rate)
 
 
 @transformation
 def adamw(
-    learning_rate: Rate = 1e-3,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    learning_rate: ScalarOrSchedule = 1e-3,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
     eps: Scalar = 1e-8,
     nesterov: bool = False,
     eps_hat: bool = False,
-    weight_decay: Rate = 1e-4,
+    weight_decay: ScalarOrSchedule = 1e-4,
     mask: Any = None,
+    *,
+    eps_root: Scalar | None = None,
+    mu_dtype: Any = None,
 ) -> Any:
     """AdamW (Loshchilov and Hutter, 2019): `adam`, and `p -= lr weight_decay p` within `mask`.
 
@@ -141,17 +182,21 @@ def adamw(
     >>> float(tx.update(0.0, tx.init(8.0), 8.0)[0])
     -1.0
     """
-    direction = pieces.scale_by_adam(b1, b2, eps, nesterov, eps_hat)
+    direction = pieces.scale_by_adam(
+        b1, b2, eps, nesterov, eps_hat, eps_root=eps_root, mu_dtype=mu_dtype
+    )
     return _descend(_decayed(direction, weight_decay, mask), learning_rate)
 
 
 @transformation
 def lion(
-    learning_rate: Rate,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
-    weight_decay: Rate = 1e-3,
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.99,
+    weight_decay: ScalarOrSchedule = 1e-3,
     mask: Any = None,
+    *,
+    mu_dtype: Any = None,
 ) -> Any:
     """Lion (Chen et al., 2023): `p -= lr (sign(b1 m + (1 - b1) g) + weight_decay p)`.
 
@@ -161,19 +206,20 @@ def lion(
     >>> float(tx.update(30.0, tx.init(0.0), 0.0)[0])
     -0.5
     """
-    return _descend(_decayed(pieces.scale_by_lion(b1, b2), weight_decay, mask), learning_rate)
+    direction = pieces.scale_by_lion(b1, b2, mu_dtype)
+    return _descend(_decayed(direction, weight_decay, mask), learning_rate)
 
 
 @transformation
 def muon(
-    learning_rate: Rate,
-    beta: Scalar = 0.95,
-    weight_decay: Rate = 0.0,
+    learning_rate: ScalarOrSchedule,
+    beta: ScalarOrSchedule = 0.95,
+    weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     matrices: Any = None,
     axes: Mapping[Any, Any] | None = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
     eps: Scalar = 1e-8,
 ) -> Any:
     """Muon (Jordan et al., 2024) for hidden matrices and AdamW for the rest, at one learning rate.
@@ -192,10 +238,13 @@ def muon(
     return _descend(_decayed(direction, weight_decay, mask), learning_rate)
 
 
-def _descend(direction: Transformation, learning_rate: Rate) -> Transformation:
+def _descend(direction: Transformation, learning_rate: ScalarOrSchedule) -> Transformation:
+    check_annotated("learning_rate", learning_rate, Rate)
     return pieces.chain(direction, pieces.scale_by_learning_rate(learning_rate))
 
 
-def _decayed(direction: Transformation, weight_decay: Rate, mask: Any) -> Transformation:
+def _decayed(
+    direction: Transformation, weight_decay: ScalarOrSchedule, mask: Any
+) -> Transformation:
     check_annotated("weight_decay", weight_decay, Rate)
     return pieces.chain(direction, pieces.weight_decay(weight_decay, mask))

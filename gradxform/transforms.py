@@ -9,10 +9,18 @@ from gradxform.engine.chain import join
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage
 from gradxform.engine.transformation import as_stage, transformation
-from gradxform.numerics.arguments import Decay, Rate, Scalar, check_annotated
+from gradxform.numerics.arguments import (
+    Decay,
+    NonNegative,
+    Positive,
+    Scalar,
+    ScalarOrSchedule,
+    as_float_dtype,
+    check_annotated,
+)
 from gradxform.rules.adam import ScaleByAdam
 from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
-from gradxform.rules.learning_rate import ScaleByLearningRate
+from gradxform.rules.learning_rate import Scale, ScaleByLearningRate
 from gradxform.rules.momentum import ScaleByLion, ScaleByMomentum
 from gradxform.rules.muon import Orthogonalize
 from gradxform.rules.regularizers import ClipByGlobalNorm, GradientNoise, L1Penalty, WeightDecay
@@ -34,25 +42,34 @@ def chain(*txs: Any) -> Stage:
 
 
 @transformation
-def scale_by_learning_rate(learning_rate: Rate) -> Rule:
+def scale_by_learning_rate(
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> Any:
     """Multiply by `-learning_rate`, a number or a function of the step counted from 0.
+
+    With `flip_sign=False` it keeps the sign, and with no rate it does nothing.
 
     >>> tx = gx.scale_by_learning_rate(optax.linear_schedule(0.5, 0.0, 100))
     >>> float(tx.update(2.0, tx.init(0.0))[0])
     -1.0
     """
-    return ScaleByLearningRate(learning_rate)
+    check_annotated("flip_sign", flip_sign, bool)
+    if learning_rate is None:
+        return chain()
+    return (ScaleByLearningRate if flip_sign else Scale)(learning_rate)
 
 
 @transformation
-def scale_by_momentum(momentum: Scalar = 0.9, nesterov: bool = False) -> Rule:
+def scale_by_momentum(
+    momentum: ScalarOrSchedule = 0.9, nesterov: bool = False, *, accumulator_dtype: Any = None
+) -> Rule:
     """The direction of `momentum` or `nesterov`, without the learning rate.
 
     >>> tx = gx.scale_by_momentum(0.5, nesterov=True)
     >>> float(tx.update(2.0, tx.init(0.0))[0])
     3.0
     """
-    return ScaleByMomentum(momentum, nesterov)
+    return ScaleByMomentum(momentum, nesterov, as_float_dtype(accumulator_dtype))
 
 
 @transformation
@@ -69,7 +86,7 @@ def scale_by_adagrad(
 
 
 @transformation
-def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> Rule:
+def scale_by_adadelta(rho: ScalarOrSchedule = 0.9, eps: Scalar = 1e-6) -> Rule:
     """The direction of `adadelta`, without the learning rate.
 
     >>> tx = gx.scale_by_adadelta()
@@ -81,7 +98,13 @@ def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> Rule:
 
 @transformation
 def scale_by_rms(
-    decay: Scalar = 0.99, eps: Scalar = 1e-8, eps_in_sqrt: bool = False, centered: bool = False
+    decay: ScalarOrSchedule = 0.99,
+    eps: Scalar = 1e-8,
+    eps_in_sqrt: bool = False,
+    centered: bool = False,
+    *,
+    initial_scale: Scalar | None = None,
+    bias_correction: bool = False,
 ) -> Rule:
     """The direction of `rmsprop`, without momentum or the learning rate.
 
@@ -89,16 +112,21 @@ def scale_by_rms(
     >>> float(tx.update(3.0, tx.init(0.0))[0])
     2.0
     """
-    return (ScaleByDeviation if centered else ScaleByRms)(decay, eps, eps_in_sqrt)
+    check_annotated("centered", centered, bool)
+    rule = ScaleByDeviation if centered else ScaleByRms
+    return rule(decay, eps, eps_in_sqrt, _or(initial_scale, 0.0), bias_correction)
 
 
 @transformation
 def scale_by_adam(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
     eps: Scalar = 1e-8,
     nesterov: bool = False,
     eps_hat: bool = False,
+    *,
+    eps_root: Scalar | None = None,
+    mu_dtype: Any = None,
 ) -> Rule:
     """The direction of `adam`, without the learning rate.
 
@@ -106,27 +134,42 @@ def scale_by_adam(
     >>> round(float(tx.update(-30.0, tx.init(0.0))[0]), 4)
     -1.0
     """
-    return ScaleByAdam(b1, b2, eps, nesterov, eps_hat)
+    check_annotated("eps_root", _or(eps_root, 0.0), NonNegative)
+    if eps_root is None or (isinstance(eps_root, int | float) and eps_root == 0):
+        check_annotated("eps", eps, Positive)  # or a zero gradient would give 0 / 0
+    return ScaleByAdam(b1, b2, eps, nesterov, eps_hat, eps_root, as_float_dtype(mu_dtype))
 
 
 @transformation
-def scale_by_lion(b1: Scalar = 0.9, b2: Scalar = 0.99) -> Rule:
+def scale_by_lion(
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.99,
+    mu_dtype: Any = None,
+    *,
+    mode: str = "hard",
+    smooth_beta: Scalar | None = None,
+) -> Rule:
     """The direction of `lion`, without weight decay or the learning rate.
+
+    In place of the sign of `x`, the `mode` "smooth" takes `tanh(smooth_beta x)`, by default with a
+    factor of 1, and "refined" clips `x` to [-1, 1].
 
     >>> tx = gx.scale_by_lion()
     >>> float(tx.update(-30.0, tx.init(0.0))[0])
     -1.0
     """
-    return ScaleByLion(b1, b2)
+    if mode not in ("hard", "smooth", "refined"):
+        raise ValueError(f"`mode` must be 'hard', 'smooth' or 'refined', but is {mode!r}.")
+    return ScaleByLion(b1, b2, as_float_dtype(mu_dtype), mode, _or(smooth_beta, 1.0))
 
 
 @transformation
 def scale_by_muon(
-    beta: Scalar = 0.95,
+    beta: ScalarOrSchedule = 0.95,
     matrices: Any = None,
     axes: Mapping[Any, Any] | None = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
     eps: Scalar = 1e-8,
 ) -> Stage:
     """The direction of `muon`, without weight decay or the learning rate.
@@ -139,8 +182,8 @@ def scale_by_muon(
     hidden = Matrices.of(matrices, axes)
     rules = (
         ScaleByMomentum(beta, nesterov=True, mask=hidden),
-        Orthogonalize(mask=hidden),
-        ScaleByAdam(b1, b2, eps, nesterov=False, eps_hat=False, mask=hidden.others()),
+        Orthogonalize(eps, mask=hidden),
+        ScaleByAdam(b1, b2, eps, nesterov=False, mask=hidden.others()),
     )
     return join(map(as_stage, rules))
 
@@ -158,7 +201,7 @@ def muon_matrices(
 
 
 @transformation
-def weight_decay(rate: Rate, mask: Any = None) -> Rule:
+def weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Rule:
     """Add `rate * param` on the leaves that `mask` selects, by default all.
 
     Before an optimizer this is the L2 penalty. Just before `scale_by_learning_rate` it is AdamW's
@@ -173,7 +216,7 @@ def weight_decay(rate: Rate, mask: Any = None) -> Rule:
 
 
 @transformation
-def l1_penalty(rate: Rate, mask: Any = None) -> Rule:
+def l1_penalty(rate: ScalarOrSchedule, mask: Any = None) -> Rule:
     """Add `rate * sign(param)` on the leaves that `mask` selects, by default all.
 
     >>> tx = gx.l1_penalty(0.5)
@@ -205,3 +248,10 @@ def clip_by_global_norm(max_norm: Scalar) -> Rule:
     Array([3., 4.], dtype=float32)
     """
     return ClipByGlobalNorm(max_norm)
+
+
+def _or(value: Scalar | None, default: float) -> Scalar:
+    """Some numbers default to `None`. `optax.inject_hyperparams` keeps each numeric argument in its
+    state, so a numeric default for a new one would stop saved states from loading.
+    """
+    return default if value is None else value

@@ -53,7 +53,10 @@ def on_one_device(tx, dtype=np.float32):
 def assert_sharded_like_parameters(state, shardings):
     by_rank = {2: shardings["dense"]["kernel"], 1: shardings["dense"]["bias"]}
     for leaf in jax.tree.leaves(state):
-        assert not leaf.ndim or leaf.sharding.is_equivalent_to(by_rank[leaf.ndim], leaf.ndim)
+        if leaf.shape == (1, 32):  # an 8-bit slot's scale for each column
+            assert leaf.sharding.shard_shape(leaf.shape) == (1, 16)
+        elif leaf.ndim:
+            assert leaf.sharding.is_equivalent_to(by_rank[leaf.ndim], leaf.ndim)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])

@@ -1,14 +1,14 @@
 """Muon against a singular value decomposition."""
 
-import jax
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import gradxform as gx
-from gradxform.numerics.linalg import _iterate
-from tests.support import assert_close, scan, tree
+from tests.support import all_updates, assert_close, scan, tree
 
 RNG = np.random.default_rng(0)
 SPECTRA = {
@@ -25,15 +25,23 @@ def direction(grad, **settings):
 
 
 @pytest.mark.parametrize("shape", [(128, 512), (512, 128), (128, 128)])
-@pytest.mark.parametrize("spectrum", SPECTRA)
-def test_singular_values_end_near_one(shape, spectrum):
+@pytest.mark.parametrize("target", ["cpu", "accelerator"])
+def test_singular_values_end_near_one(shape, target, request):
+    if target == "accelerator":
+        request.getfixturevalue("accelerator_paths")
     u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
-    grad = np.float32(u * SPECTRA[spectrum] @ vt)
-    results = [direction(grad * x) / (0.2 * np.sqrt(max(shape))) for x in (1, 1e-25, 1e25)]
-    results.append(jax.jit(_iterate, static_argnums=1)(grad, False))  # what accelerators run
-    for result in results:
+    for spectrum, size in itertools.product(SPECTRA.values(), (1, 1e-25, 1e25)):
+        result = direction(np.float32(size * u * spectrum @ vt), eps=1e-30)
+        result /= 0.2 * np.sqrt(max(shape))
         assert_close(np.linalg.svd(result, compute_uv=False), 1, rtol=0.2)
         assert_close(np.diag(u.T @ result @ vt.T), 1, rtol=0.2)
+
+
+def test_steps_fade_once_the_gradients_are_zero():
+    grads = np.zeros((2000, 8, 8), np.float32)
+    grads[0] = 0.01 * RNG.normal(size=(8, 8))
+    sizes = np.abs(all_updates(gx.muon(1.0, beta=0.95), grads)).max(axis=(1, 2))
+    assert sizes[350] < 0.1 * sizes[0] and sizes[500:].max() < 1e-4 * sizes[0]
 
 
 @pytest.mark.parametrize("size", [1e38, 3e38])
@@ -62,16 +70,6 @@ def test_matrices_get_nesterov_momentum_and_the_rest_adamw():
         a = 0.95 * a + g
         p = p - 0.1 * (direction(g + 0.95 * a) + 0.5 * p)
     assert_close(new["kernel"], p, atol=1e-3)
-
-
-def test_the_default_choice_and_its_override():
-    hidden = ["MultiHeadDotProductAttention_0/q", "mlp/kernel", "multi_head_attention/w", "upscale"]
-    others = ["Embed_0/embedding", "lm_head/kernel", "outputHead/w", "attn/bias", "ln/scale", "wte"]
-    others += ["pos_embs", "heads/0/kernel"]
-    params = dict.fromkeys(hidden + others, jnp.ones((2, 2))) | {"conv": jnp.ones((3, 2, 2))}
-    assert gx.muon_matrices(params) == hidden
-    assert gx.muon_matrices(params, matrices="wte") == ["wte"]
-    assert gx.muon_matrices(params, "wte", axes={"conv": ((0, 1), 2)}) == ["conv", "wte"]
 
 
 def test_named_axes_tell_a_convolution_from_stacked_layers():

@@ -202,7 +202,8 @@ def test_tree_map_params_and_tree_get(tx, atol):
         tx, lambda _: "slot", state, transform_non_params=lambda _: "other"
     )
     for mark, part in zip(jax.tree.leaves(marked), covered(marked, state), strict=True):
-        assert {mark} == {"slot" if leaf.ndim else "other" for leaf in jax.tree.leaves(part)}
+        shapes = {leaf.shape for leaf in jax.tree.leaves(part)}
+        assert {mark} == {"slot" if shape in [(16, 32), (32,)] else "other" for shape in shapes}
     assert optax.tree.get(state, "count") == 1
     assert jax.tree.structure(optax.tree.get(state, "nu")) == jax.tree.structure(PARAMS)
 

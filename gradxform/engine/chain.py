@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gradxform.engine.foreign import Foreign
+import jax.numpy as jnp
+
+from gradxform.engine.order import check_order, routes
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Context, Stage, find
-from gradxform.engine.state import make_state, optimizer_states
+from gradxform.engine.stage import Context, Stage
+from gradxform.engine.state import make_state
 from gradxform.trees.checks import FRESH_STATE
 from gradxform.trees.paths import FlatTree, Leaves
 
@@ -22,52 +23,29 @@ class Chain(Stage):
     stages: tuple[Stage, ...]
 
     def init(self, params: Leaves, flat: FlatTree) -> Any:
-        states = {index: self.stages[index].init(params, flat) for index in self._owners()}
-        self._check_hidden_order(states)
-        return _pack(tuple(states.values()))
+        return _pack(tuple(stage.init(params, flat) for stage in self.stages if _has_state(stage)))
 
-    def calls(self, state: Any) -> Any:
-        index, first = next(iter(self._unpack(state).items()))
-        return self.stages[index].calls(first)
+    def children(self, state: Any) -> list[tuple[Stage, Any]]:
+        count = sum(map(_has_state, self.stages))
+        states = [state] * count if count == 1 or state is None else state
+        if type(states) not in (tuple, list) or len(states) != count:
+            raise TypeError(f"This chain's state is a tuple of {count}. {FRESH_STATE}")
+        remaining = iter(states)
+        return [(stage, next(remaining) if _has_state(stage) else None) for stage in self.stages]
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
-        states = self._unpack(state)
-        for index, stage in enumerate(self.stages):
-            if index in states:
-                grads, states[index] = stage.update(grads, states[index], context)
+        states, active = [], context.active_leaves
+        for index, (stage, part) in enumerate(self.children(state), 1):
+            is_last = context.is_last and index == len(self.stages)
+            inside = context.replace(is_last=is_last, active_leaves=active)
+            if _has_state(stage):
+                grads, part = stage.update(grads, part, inside)
+                states.append(part)
+                # A stage such as `accumulate` may give an update to a leaf that had no gradient.
+                active = {p: active[p] | jnp.any(grads[p] != 0) for p in active if p in grads}
             else:
-                grads, _ = stage.update(grads, make_state({"count": self.calls(state)}), context)
-        return grads, _pack((list if type(state) is list else tuple)(states.values()))
-
-    def _owners(self) -> list[int]:
-        return [
-            index
-            for index, stage in enumerate(self.stages)
-            if not (isinstance(stage, Pipeline) and stage.state_fields() == ("count",))
-        ]
-
-    def _unpack(self, state: Any) -> dict[int, Any]:
-        owners = self._owners()
-        if len(owners) > 1 and (type(state) not in (tuple, list) or len(state) != len(owners)):
-            raise TypeError(f"This chain's state is a tuple of {len(owners)}. {FRESH_STATE}")
-        return dict(zip(owners, state if len(owners) > 1 else [state], strict=True))
-
-    def _check_hidden_order(self, states: dict[int, Any]) -> None:
-        """Refuse a penalty after the last optimizer, where that is inside an optax transform."""
-
-        def steps(index: int) -> bool:
-            foreign = find(self.stages[index], Foreign)
-            return bool(optimizer_states(states.get(index))) or any(f.descends() for f in foreign)
-
-        for index, stage in enumerate(self.stages):
-            penalties = _with_role(stage, "penalty")
-            before, after = range(index), range(index, len(self.stages))
-            if penalties and not any(map(steps, after)) and any(map(steps, before)):
-                raise _misplaced(penalties[0])
-
-
-def _pack(states: Any) -> Any:
-    return states if len(states) > 1 else states[0]
+                grads, _ = stage.update(grads, make_state({"count": self.calls(state)}), inside)
+        return grads, _pack(states if type(state) is list else tuple(states))
 
 
 def join(stages: Iterable[Stage]) -> Stage:
@@ -75,26 +53,19 @@ def join(stages: Iterable[Stage]) -> Stage:
     joined: list[Stage] = []
     for stage in stages:
         for part in stage.stages if isinstance(stage, Chain) else [stage]:
-            penalties = _with_role(part, "penalty")
-            if penalties and _with_role(joined, "learning_rate"):
-                raise _misplaced(penalties[0])
-            if joined and isinstance(joined[-1], Pipeline) and isinstance(part, Pipeline):
-                joined[-1] = Pipeline(joined[-1].rules + part.rules)
+            if joined and isinstance(last := joined[-1], Pipeline) and isinstance(part, Pipeline):
+                joined[-1] = Pipeline(last.rules + part.rules, last.storages + part.storages)
             else:
                 joined.append(part)
+    check_order(routes(joined, None))
     if len(joined) > 1:
         return Chain(tuple(joined))
-    return joined[0] if joined else Pipeline(())
+    return joined[0] if joined else Pipeline.of()
 
 
-def _with_role(stages: Any, role: str) -> list[Rule]:
-    return [rule for rule in find(stages, Rule) if rule.role == role]
+def _has_state(stage: Stage) -> bool:
+    return not (isinstance(stage, Pipeline) and stage.state_fields() == ("count",))
 
 
-def _misplaced(penalty: Rule) -> ValueError:
-    return ValueError(
-        f"{penalty} comes after a learning rate, where it would grow the weights. Put it before "
-        "the optimizer for a penalty on the loss, `chain(weight_decay(rate), adam(lr))`, or just "
-        "before the learning rate to decouple it as AdamW does, "
-        "`chain(scale_by_adam(), weight_decay(rate), scale_by_learning_rate(lr))`."
-    )
+def _pack(states: Any) -> Any:
+    return states if len(states) > 1 else states[0]

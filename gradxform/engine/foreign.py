@@ -1,19 +1,28 @@
 """Running an optax transformation as a stage."""
 
 import functools
-import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.stage import Context, Stage, new_counter, only
+from gradxform.engine.probe import Probe
+from gradxform.engine.stage import Context, Role, Stage, new_counter, only
 from gradxform.engine.state import is_optimizer_state
+from gradxform.engine.storage import Storage
 from gradxform.numerics.dtypes import is_float, widen
+from gradxform.numerics.sharding import explicit_sharding, full_like, sharded_like
 from gradxform.numerics.xla import run_if
+from gradxform.trees.boxes import rename_axes
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.paths import FlatTree, Leaves, is_leaf
+
+CANNOT_COMPRESS = (
+    "`compress` cannot store the state of an optax transformation. Compress only the gradxform "
+    "part, as in `gx.chain(optax.ema(0.9), gx.compress(gx.adam(), bits=8))`."
+)
 
 
 class OptaxState(NamedTuple):
@@ -27,46 +36,94 @@ class Foreign(Stage):
     """An optax transformation. It sees the user's tree in at least float32, with `None` holes."""
 
     tx: Any
+    probe: Probe
+    storage: Storage
 
-    def init(self, params: Leaves, flat: FlatTree) -> OptaxState:
-        return OptaxState(new_counter(params, flat), self.tx.init(_tree(params, flat)))
+    @classmethod
+    def of(cls, tx: Any) -> "Foreign":
+        return cls(optax.with_extra_args_support(tx), Probe(tx), Storage())
+
+    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
+        roles = {"": "unknown"} if flat is None else self.probe.roles(paths, flat)
+        for role in set(roles.values()) - {None}:
+            yield role, "An optax transformation", {p for p in roles if roles[p] == role}  # type: ignore[misc]
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, OptaxState._fields)
         return state.steps
 
+    steps = calls
+
+    def init(self, params: Leaves, flat: FlatTree) -> OptaxState:
+        state = self.tx.init(_tree(params, flat))
+        if self.storage.bits < 32 and any(map(jnp.ndim, _slot_leaves(state, flat).values())):
+            raise TypeError(CANNOT_COMPRESS)
+        return OptaxState(new_counter(params, flat), self.place(state, params, flat))
+
+    def place(self, state: Any, params: Leaves, flat: FlatTree) -> Any:
+        """Shard a new state like the parameters, as a jitted `init` of optax's does not."""
+
+        def place_leaf(path: str, x: Any) -> Any:
+            if not is_float(x):
+                return x
+            is_like = path in params and params[path].shape == x.shape and not explicit_sharding(x)
+            x = full_like(params[path], x) if is_like else x
+            return self.storage.send(self.storage.split(x))
+
+        def place_slot(slot: Any) -> Any:
+            if not _is_slot(flat, slot):
+                return slot
+            leaves = {path: place_leaf(path, x) for path, x in _by_path(slot, flat).items()}
+            return rename_axes(flat.build(leaves), lambda p, n: self.storage.names(leaves[p], n))
+
+        return jax.tree.map(place_slot, state, is_leaf=functools.partial(_is_slot, flat))
+
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, OptaxState]:
         count, flat = self.calls(state), context.flat
-        params = None if context.params is None else _tree(context.params, flat)
+        old = _map_slots(self.storage.fetch, state.inner, flat)
+        slots = _slot_leaves(old, flat)
         has_holes = flat.leaves.keys() != grads.keys()
         # optax needs a gradient for every leaf that it has slots for.
-        known = _slot_leaves(state.inner, flat) if has_holes and params is None else context.params
-        filled = grads | {p: jnp.zeros_like(x) for p, x in (known or {}).items() if p not in grads}
+        known = slots if context.params is None else context.params
+        filled = grads | {p: jnp.zeros_like(x) for p, x in known.items() if p not in grads}
+        params = None if context.params is None else _tree(_beside(context.params, slots), flat)
         extras = _narrow_extras(context, filled) if has_holes else context.extras
 
         def step(carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            return optax.with_extra_args_support(self.tx).update(*carry, params, **extras)
+            return self.tx.update(*carry, params, **extras)
 
-        carry = _tree(filled, flat), state.inner
-        if context.active is None or not jax.tree.leaves(state.inner):
+        carry = _tree(_beside(filled, slots), flat), old
+        if context.active is None or not jax.tree.leaves(old):
             updates, inner = step(carry)
         else:
             updates, inner = run_if(context.active, step, carry)
         if has_holes or context.active_leaves:
-            inner = _keep_idle_slots(inner, state.inner, grads, context)
+            inner = _keep_idle_slots(inner, old, grads, context)
         if context.lr_scale is not None:
-            inner = _scale_reported_rates(inner, state.inner, context.lr_scale)
+            inner = _scale_reported_rates(inner, old, context.lr_scale)
+        updates = only(FlatTree.of(updates).leaves, grads)
+        for path in context.active_leaves.keys() & updates.keys():
+            updates[path] = jnp.where(context.active_leaves[path], updates[path], 0)
         steps = context.commit(optax.safe_increment(count), count)
-        return only(FlatTree.of(updates).leaves, grads), OptaxState(steps, inner)
+        inner = _map_slots(lambda x: self.storage.send(self.storage.share(x)), inner, flat)
+        return context.scaled(updates), OptaxState(steps, inner)
 
-    def descends(self) -> bool | None:
-        """Whether this flips a gradient into a step, or `None` if it cannot run on a scalar."""
-        try:
-            with jax.ensure_compile_time_eval():
-                one = jnp.ones(())
-                return math.copysign(1, self.tx.update(one, self.tx.init(one), one)[0]) < 0
-        except Exception:  # it may need the user's tree, keywords or traced settings
-            return None
+
+def _beside(leaves: Leaves, slots: Leaves) -> Leaves:
+    """Gradients or parameters sharded like their slots, where an explicit mesh splits those."""
+    split = {p: x for p, x in slots.items() if p in leaves and explicit_sharding(x)}
+    return leaves | {
+        p: sharded_like(leaves[p], x) for p, x in split.items() if x.shape == leaves[p].shape
+    }
+
+
+def _map_slots(function: Any, state: Any, flat: FlatTree) -> Any:
+    def visit(node: Any) -> Any:
+        if not _is_slot(flat, node):
+            return node
+        return jax.tree.map(lambda x: function(x) if is_float(x) else x, node)
+
+    return jax.tree.map(visit, state, is_leaf=functools.partial(_is_slot, flat))
 
 
 def _tree(leaves: Leaves, flat: FlatTree) -> Any:
@@ -91,7 +148,7 @@ def _narrow_extras(context: Context, paths: Leaves) -> dict[str, Any]:
 
 def _is_slot(flat: FlatTree, node: Any) -> bool:
     """Tell a part of an optax state that is shaped like the parameters."""
-    shape: Any = jax.tree.structure(node, lambda x: x is None or isinstance(x, optax.MaskedNode))
+    shape: Any = jax.tree.structure(node, is_leaf)
     return shape == flat.structure
 
 
@@ -122,7 +179,7 @@ def _keep_idle_slots(new: Any, old: Any, grads: Leaves, context: Context) -> Any
 
 
 def _scale_reported_rates(new: Any, old: Any, lr_scale: Any) -> Any:
-    """A gradxform optimizer inside an optax wrapper does not hear of `lr_scale`."""
+    """Correct the rates in `metrics`: optax's wrappers hide `lr_scale` from what they hold."""
 
     def scale(new: Any, old: Any) -> Any:
         if not is_optimizer_state(new):

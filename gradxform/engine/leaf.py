@@ -1,90 +1,124 @@
-"""Running rules on one leaf. Both entry points are jitted, so each shape is traced only once."""
+"""Running rules on one leaf."""
 
 from collections.abc import Iterator, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradxform.engine.rule import Rule, Step
-from gradxform.numerics import random
-from gradxform.numerics.dtypes import is_float, widen, working_dtype
+from gradxform.engine.storage import Storage
+from gradxform.numerics import formats, random, xla
+from gradxform.numerics.dtypes import is_float, working_dtype
 from gradxform.numerics.elementwise import keep_squarable
-from gradxform.numerics.formats import Full, Stored, format_for, format_of
-from gradxform.numerics.sharding import full_like, sharded_like, zero_beside
+from gradxform.numerics.formats import Stored
+from gradxform.numerics.sharding import explicit_sharding, sharded_like
 from gradxform.trees.checks import check_rule_output
 
 StoredSlots = dict[str, Stored]
 
 
-@jax.jit
-def init_leaf(rule: Rule, param: jax.Array) -> StoredSlots:
-    """The slots of one rule for one parameter, on the parameter's devices."""
-    storage, stored = format_for(param, rule.storage_bits), {}
-    for name, slot in rule.slots.items():
-        initial = jnp.asarray(slot.initial, jnp.finfo(working_dtype(param)).dtype)
-        dtype, to_nearest = storage.dtype(param, slot.nonnegative), jnp.uint32(2**31)
-        data, scale = storage.pack(initial, initial, dtype, to_nearest)
-        scale = None if scale is None else zero_beside(param, scale.dtype) + scale
-        stored[name] = Stored(full_like(param, data), scale)
-    return stored
+class Task(NamedTuple):
+    """One rule's work on one leaf. The rule's schedules have been replaced by their values."""
+
+    rule: Rule
+    storage: Storage
+    step: Step
+    stored: StoredSlots
 
 
-@jax.jit
-def update_leaf(
-    program: list[tuple[Rule, Step, StoredSlots]],
-    grad: jax.Array,
-    param: jax.Array | None,
-    leaf_seed: random.Seed,
-    active: jax.Array | None,
-) -> tuple[jax.Array, list[StoredSlots]]:
-    """Pass a gradient through some rules. Where `active` is false, their slots do not change."""
-    dtype = working_dtype(grad) if param is None else working_dtype(grad, param)
-    grad, param = grad.astype(dtype), None if param is None else param.astype(dtype)
+class Leaf(NamedTuple):
+    """One leaf's gradient so far, and all else that its rules need."""
+
+    grad: jax.Array
+    param: jax.Array | None
+    seed: random.Seed
+    active: jax.Array | None  # where false, no slot changes
+
+
+def update_leaf(tasks: list[Task], leaf: Leaf) -> tuple[jax.Array, list[StoredSlots]]:
+    """Pass a gradient through some rules, and return it with their new slots."""
+    grad, param = widened(leaf)
+    source = grad  # `grad` is always this, after the monotone rules in `rescalings`
+    rescalings: list[Task] = []
     new_slots = []
-    for rule, step, stored in program:
-        rule, step = _cast_floats((rule, step), jnp.finfo(dtype).dtype)
-        step = step._replace(seed=None if step.seed is None else step.seed + leaf_seed)
-        gate = step.count >= 0 if active is None else active
-        slots = LiveSlots(rule, dict(stored), grad, step.count, gate)
-        if any(slot.nonnegative for slot in rule.slots.values()):
-            grad = keep_squarable(grad)
-        result = rule.update(grad, slots, param, step)
-        check_rule_output(rule, "return", result, grad)
-        grad = result.astype(dtype)
-        new_slots.append(slots.stored)
+    for task in tasks:
+        task = task._replace(**in_precision(task, leaf.seed, grad.dtype))
+        slots = LiveSlots(task, leaf.active)
+        grad, param = (slots.beside(x) for x in (grad, param))
+        if task.rule.monotone:
+            slots.bounds = _new_bounds(task, slots.stored, source, rescalings)
+        grad = apply(task.rule, grad, slots, param, task.step)
+        if task.rule.monotone and not slots:
+            rescalings.append(task)
+        else:
+            source, rescalings = grad, []
+        new_slots.append(slots.finish())
     return grad, new_slots
+
+
+def apply(rule: Rule, grad: jax.Array, slots: Any, param: Any, step: Step) -> jax.Array:
+    """`rule.update`, with its input and its result checked."""
+    has_squares = any(slot.nonnegative for slot in rule.slots.values())
+    result = rule.update(keep_squarable(grad) if has_squares else grad, slots, param, step)
+    check_rule_output(rule, "return", result, grad)
+    return result.astype(grad.dtype)
+
+
+def widened(leaf: Leaf) -> tuple[jax.Array, Any]:
+    """The gradient and the parameter in one dtype of at least float32."""
+    dtype = working_dtype(*(x for x in (leaf.grad, leaf.param) if x is not None))
+    return jax.tree.map(lambda x: x.astype(dtype), (leaf.grad, leaf.param))
+
+
+def in_precision(task: Task, seed: random.Seed, dtype: Any) -> dict[str, Any]:
+    """A task's rule and step, with their scalars in this precision and this leaf's seed."""
+
+    def cast(x: Any) -> Any:
+        if isinstance(x, float) or (is_float(x) and not jnp.iscomplexobj(x)):
+            return jnp.asarray(x, jnp.finfo(dtype).dtype)
+        return x
+
+    rule, step = jax.tree.map(cast, (task.rule, task.step))
+    return {
+        "rule": rule,
+        "step": step._replace(seed=None if step.seed is None else step.seed + seed),
+    }
 
 
 class LiveSlots(MutableMapping[str, jax.Array]):
     """A rule's view of its slots. Assigning stores a value, and reading gives what is stored.
 
-    An update made from the stored value has no use for the old one, so the compiler overwrites
-    each slot in place. XLA:CPU would rather recompute the stored value from a copy of the old one,
-    unless it comes from a choice between two arrays. So every store is gated, if only by a
-    condition that always holds.
+    An update made from the stored value does not need the old one, so the compiler can write each
+    slot into its donated buffer.
     """
 
-    def __init__(
-        self, rule: Rule, stored: StoredSlots, grad: jax.Array, count: Any, active: jax.Array
-    ) -> None:
-        self.rule, self.stored, self.grad = rule, stored, grad
-        self.count, self.active = count, active
+    def __init__(self, task: Task, active: jax.Array | None) -> None:
+        self.task, self.active = task, active
+        self.stored: StoredSlots = jax.tree.map(task.storage.fetch, task.stored)
+        self.arrays = {name: formats.decode(stored) for name, stored in self.stored.items()}
+        self.bounds: dict[str, jax.Array] = {}
 
     def __getitem__(self, name: str) -> jax.Array:
-        stored = self._find(name)
-        return format_of(stored).unpack(stored)
+        if name not in self.stored:
+            raise KeyError(
+                f"{type(self.task.rule).__name__} has no slot '{name}', only {list(self)}. "
+                f"Declare it in the class: slots = {{'{name}': gx.Slot()}}."
+            )
+        return self.arrays[name]
 
     def __setitem__(self, name: str, value: jax.Array) -> None:
-        old, dither = self._find(name), None
-        check_rule_output(self.rule, f"set slot '{name}' to", value, self.grad)
-        if self.rule.slots[name].nonnegative:  # an infinite gradient must not pass for a large one
-            value = jnp.where(jnp.isfinite(sharded_like(self.grad, value)), value, jnp.nan)
-        value = sharded_like(widen(value), old.data)
-        if not isinstance(format_of(old), Full):
-            dither = random.even_bits(self.count, name, value)
-        new = format_of(old).pack(value, self[name], old.data.dtype, dither)
-        self.stored[name] = jax.tree.map(lambda a, b: jnp.where(self.active, a, b), new, old)
+        before, old, count = self[name], self.stored[name], self.task.step.count
+        check_rule_output(self.task.rule, f"set slot '{name}' to", value, before)
+        value = sharded_like(value.astype(working_dtype(value)), old.data)
+        dither = None
+        if old.data.dtype.itemsize < 4:
+            squares = before if self.task.rule.slots[name].nonnegative else None
+            dither = random.slot_dither(count, name, value, squares)
+        new = formats.encode(value, old, dither, self.bounds.get(name))
+        active = xla.opaque_true(count) if self.active is None else self.active
+        self.stored[name] = xla.overwrite(active, new, old)
+        self.arrays[name] = formats.decode(self.stored[name])
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("A rule cannot delete a slot.")
@@ -95,17 +129,29 @@ class LiveSlots(MutableMapping[str, jax.Array]):
     def __len__(self) -> int:
         return len(self.stored)
 
-    def _find(self, name: str) -> Stored:
-        if name not in self.stored:
-            raise KeyError(
-                f"{type(self.rule).__name__} has no slot '{name}', only {list(self)}. "
-                f"Declare it in the class: slots = {{'{name}': gx.Slot()}}."
-            )
-        return self.stored[name]
+    def beside(self, x: Any) -> Any:
+        """A gradient or parameter sharded like the slots, if an explicit mesh splits those."""
+        for data, _ in self.stored.values():
+            if x is not None and data.shape == x.shape and explicit_sharding(data):
+                return sharded_like(x, data)
+        return x
+
+    def finish(self) -> StoredSlots:
+        return {name: self.task.storage.put_back(stored) for name, stored in self.stored.items()}
 
 
-def _cast_floats(tree: Any, dtype: Any) -> Any:
-    def cast(x: Any) -> Any:
-        return x.astype(dtype) if is_float(x) and not jnp.iscomplexobj(x) else x
+def _new_bounds(
+    task: Task, stored: StoredSlots, source: jax.Array, rescalings: list[Task]
+) -> dict[str, jax.Array]:
+    """Bound each row of a rule's new 8-bit slots, by running the rule on its inputs' bounds.
 
-    return jax.tree.map(cast, tree)
+    The gradient's bound is taken before any clip, so that it shares the norm's pass.
+    """
+    bounds = {name: scale for name, (_, scale) in stored.items()}
+    if not bounds or not all(is_float(bound) for bound in bounds.values()):
+        return {}
+    bound = formats.row_bound(source, next(iter(bounds.values())))
+    for rule, _, step, _ in rescalings:
+        bound = apply(rule, bound, {}, None, step)
+    apply(task.rule, bound, bounds, None, task.step)
+    return {name: bound.astype(jnp.float32) for name, bound in bounds.items()}

@@ -1,32 +1,60 @@
 """What the author of an optimizer writes: the mathematics for one array."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 
 from gradxform.engine.settings import Settings
 from gradxform.numerics import random
-from gradxform.numerics.arguments import Scalar, as_key, check_annotated
+from gradxform.numerics.arguments import Scalar, as_float_dtype, as_key, check_annotated, scheduled
 from gradxform.trees.masks import as_mask
 
 Slots = MutableMapping[str, jax.Array]
 Gradients = Callable[[], list[jax.Array]]
 
 
-class Slot(NamedTuple):
-    """An array of state that a rule keeps for each parameter, in the parameter's shape.
+class Slot(Settings):
+    """An array of state that a rule keeps for each parameter.
 
-    Mark a slot of squares `nonnegative`. It then stays real beside complex parameters, gets the
-    sign bit's share of precision when compressed, and the rule sees no gradient too big to square.
+    Attributes:
+        nonnegative: Marks a slot of squares. It stays real beside complex parameters, gets the
+            sign bit's share of precision when compressed, and the rule sees no gradient too big
+            to square.
+        initial: The value before the first update.
+        axes: The parameter's axes that the slot has, by default all. `(..., -2)` is a number for
+            each row of a matrix, and `(..., -2, -2)` a square factor; `...` stands for the axes
+            before the last two. The slot's shape, sharding and Flax names follow.
+        dtype: A float dtype to store it in, rounded stochastically. The default is float32, or the
+            parameter's if that is wider.
+        compress: Whether `compress` applies to it.
 
-    >>> gx.Slot(nonnegative=True, initial=0.1)
-    Slot(nonnegative=True, initial=0.1)
+    >>> gx.Slot(nonnegative=True, axes=(..., -2)).select((12, 768, 64))
+    (12, 768)
     """
 
     nonnegative: bool = False
     initial: Scalar = 0.0
+    axes: tuple[Any, ...] | None = None
+    dtype: Any = None
+    compress: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self)["dtype"] = as_float_dtype(self.dtype)
+
+    def select(self, per_axis: Sequence[Any]) -> tuple[Any, ...]:
+        """The slot's shape from the parameter's, or likewise anything with an entry per axis."""
+        if self.axes is None:
+            return tuple(per_axis)
+        rank = len(per_axis)
+        axes = [a for axis in self.axes for a in (range(rank - 2) if axis is ... else [axis])]
+        if not all(-rank <= axis < rank for axis in axes):
+            raise ValueError(
+                f"A slot has the axes {self.axes}, but its parameter has rank {rank}. Give the "
+                "rule a `mask`, or define `slots_for`."
+            )
+        return tuple(per_axis[axis] for axis in axes)
 
 
 class Step(NamedTuple):
@@ -71,11 +99,15 @@ class Rule(Settings):
     """
 
     mask: Any = dataclasses.field(default=None, kw_only=True, repr=False)
-    storage_bits: int = dataclasses.field(default=32, init=False, repr=False)
 
     needs_params: ClassVar[bool] = False
-    # A learning rate's `prepare` returns the rate. A penalty may not come after one.
-    role: ClassVar[Literal["learning_rate", "penalty"] | None] = None
+    # Run on matrices of one shape together: every array has the shape (matrices, rows, columns).
+    stacked: ClassVar[bool] = False
+    # Given upper bounds on the magnitudes of the gradient and the slots, `update` gives upper
+    # bounds on the new slots, or on its result if it has none. 8-bit slots then need one pass.
+    monotone: ClassVar[bool] = False
+    # A learning rate's `prepare` returns the rate, and a record's the scalar to show in `metrics`.
+    role: ClassVar[Literal["learning_rate", "penalty", "record"] | None] = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -88,6 +120,10 @@ class Rule(Settings):
     def slots(self) -> Mapping[str, Slot]:
         """The state to keep for each parameter, by name."""
         return {}
+
+    def slots_for(self, shape: tuple[int, ...]) -> Mapping[str, Slot]:
+        """Those of `slots` that a parameter of this shape has, if they depend on its shape."""
+        return self.slots
 
     def prepare(self, count: jax.Array, grads: Gradients) -> Any:
         """Compute scalars once for the whole tree; `update` finds them in `step.shared`.
@@ -104,7 +140,14 @@ class Rule(Settings):
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         """Assign the new `slots` and return the transformed `grad`.
 
-        All arrays have one shape and at least float32's precision. `param` is `None` if the
-        caller gave no `params`; set `needs_params` to make that an error.
+        All arrays have at least float32's precision. `param` is `None` if the caller gave no
+        `params`; set `needs_params` to make that an error.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
+
+    def _at(self, count: jax.Array) -> Self:
+        """The rule with each schedule replaced by its value after `count` updates."""
+        fields = dataclasses.fields(self)
+        return self.replace(
+            **{f.name: scheduled(f.name, getattr(self, f.name), f.type, count) for f in fields}
+        )

@@ -49,6 +49,18 @@ class Settings:
         return hash(type(self))
 
 
+def holds_functions(value: Any) -> bool:
+    """Whether some settings hold a function, such as a schedule, a mask or an optax transform."""
+    if isinstance(value, tuple | list):
+        return any(map(holds_functions, value))
+    if isinstance(value, dict):
+        return any(map(holds_functions, value.values()))
+    if callable(value):
+        return not isinstance(value, type)
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return any(holds_functions(getattr(value, field.name)) for field in fields)
+
+
 class _Same:
     """A setting in a pytree's structure, which must compare even if it holds arrays."""
 

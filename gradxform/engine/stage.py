@@ -1,18 +1,24 @@
 """The interface that pipelines, wrappers and optax transforms share inside the engine."""
 
 import dataclasses
-from collections.abc import Container, Iterator, Mapping
-from typing import Any, TypeVar
+import functools
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from gradxform.engine.settings import Settings
-from gradxform.numerics.dtypes import is_float
+from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import zero_beside
+from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves
 
 T = TypeVar("T")
+
+# What a stage does to a leaf's gradient. A negation is a bare change of sign, as for ascent.
+# "weights" marks a stage that follows the parameters, and so must make the final step.
+Role = Literal["learning_rate", "negation", "penalty", "weights", "unknown"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +28,11 @@ class Context:
     flat: FlatTree  # the whole tree, which patterns and masks refer to
     params: Leaves | None  # the parameters that this stage is in charge of
     lr_scale: Any = None
+    is_last: bool = True  # whether the stage's result is the final step
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     active: jax.Array | None = None  # if false, the stage must leave its state as it is
-    active_leaves: Leaves = dataclasses.field(default_factory=dict)  # the same for single leaves
+    # Leaves whose gradient, if this is false, is zero and stands for `None`.
+    active_leaves: Leaves = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
@@ -39,9 +47,28 @@ class Context:
             return condition if self.active is None else self.active
         return self.active & condition
 
-    def commit(self, new: jax.Array, old: jax.Array) -> jax.Array:
-        """The value to store: `new`, unless this step is skipped."""
+    def commit(self, new: Any, old: jax.Array) -> jax.Array:
+        """The scalar to store: `new`, unless this step is skipped."""
+        new = jnp.astype(new, jnp.result_type(old))
         return new if self.active is None else jnp.where(self.active, new, old)
+
+    @property
+    def rate_factor(self) -> Any:
+        return 1 if self.lr_scale is None else self.lr_scale
+
+    def scaled(self, updates: Leaves) -> Leaves:
+        """A stage's result, times `lr_scale` if it is the final step."""
+        if self.lr_scale is None or not self.is_last:
+            return updates
+        return {path: widen(update) * self.lr_scale for path, update in updates.items()}
+
+
+class Part(NamedTuple):
+    """A stage, the leaves that reach it, and its state if one was given."""
+
+    stage: "Stage"
+    paths: set[str]
+    state: Any = None
 
 
 class Stage(Settings):
@@ -54,25 +81,68 @@ class Stage(Settings):
         """Return updates, which may be junk where the context is not active, and the new state."""
         raise NotImplementedError
 
+    def children(self, state: Any) -> list[tuple["Stage", Any]]:
+        """The stages directly inside this one, with their states or with `None` if given `None`."""
+        return []
+
+    def parts(self, paths: set[str], flat: FlatTree | None, state: Any) -> list[Part]:
+        """The same, with the leaves that reach each."""
+        return [Part(stage, paths, part) for stage, part in self.children(state)]
+
+    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterable[tuple[Role, str, set[str]]]:
+        """What this stage itself does, in order: each role, its name in a message, and its leaves.
+
+        Without a tree, it tells only what holds for any tree.
+        """
+        return ()
+
+    def frozen(self, paths: set[str], flat: FlatTree) -> set[str]:
+        """Those of its leaves that this stage itself gives no update."""
+        return set()
+
     def calls(self, state: Any) -> jax.Array:
         """The number of earlier updates, which a neighbour with no state of its own counts by."""
-        raise NotImplementedError
+        return next(stage.calls(part) for stage, part in self.children(state) if part is not None)
 
-    def frozen(self, flat: FlatTree) -> set[str]:
-        """The paths that this stage, or one inside it, gives no update. No stage sees those."""
-        inside = find(list(vars(self).values()), Stage)
-        return {path for stage in inside for path in stage.frozen(flat)}
+    def steps(self, state: Any) -> jax.Array:
+        """The number of earlier real steps: the calls that neither accumulated nor were skipped."""
+        counts = [stage.steps(part) for stage, part in self.children(state) if part is not None]
+        return functools.reduce(jnp.minimum, counts)
 
 
-def only(leaves: Leaves, paths: Container[str]) -> Leaves:
-    """The leaves at some paths."""
-    return {path: leaf for path, leaf in leaves.items() if path in paths}
+class Wrapper(Stage):
+    """A stage around one other. Its state has an `inner` field, or is the inner stage's own."""
+
+    inner: Stage
+    fields = None  # type: tuple[str, ...] | None
+
+    def children(self, state: Any) -> list[tuple[Stage, Any]]:
+        if state is None or self.fields is None:
+            return [(self.inner, state)]
+        check_state_type(state, self.fields)
+        return [(self.inner, state.inner)]
+
+
+def walk(stage: Stage, flat: FlatTree | None, state: Any = None) -> list[Part]:
+    """Every stage within `stage`, itself included, in the order in which they finish."""
+
+    def visit(part: Part) -> Iterator[Part]:
+        for inside in part.stage.parts(part.paths, flat, part.state):
+            yield from visit(inside)
+        yield part
+
+    return list(visit(Part(stage, {""} if flat is None else set(flat.leaves), state)))
 
 
 def find(tree: Any, kind: type[T]) -> Iterator[T]:
     """The outermost nodes of one type within a stage, a state or any other pytree."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return (node for node in nodes if isinstance(node, kind))
+
+
+def only(leaves: Leaves, paths: Container[str]) -> Leaves:
+    """The leaves at some paths."""
+    return {path: leaf for path, leaf in leaves.items() if path in paths}
 
 
 def zero_unless(condition: jax.Array, updates: Leaves) -> Leaves:

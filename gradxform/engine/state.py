@@ -1,10 +1,9 @@
 """The state of a sequence of rules: a named tuple whose fields depend on the rules."""
 
 import collections
+import copyreg
 import functools
 from typing import Any
-
-from gradxform.engine.stage import find
 
 
 class State(tuple[Any, ...]):
@@ -29,11 +28,17 @@ def is_optimizer_state(node: Any) -> bool:
     return isinstance(node, State) and "last_learning_rate" in node._fields
 
 
-def optimizer_states(state: Any) -> list[State]:
-    """The states that hold a gradxform learning rate, those inside optax's wrappers included."""
-    return list(filter(is_optimizer_state, find(state, State)))
+class _StateType(type):
+    """A state's class has no name to import, so it pickles as its fields, as a treedef needs."""
 
 
 @functools.cache
 def _state_type(names: tuple[str, ...]) -> type:
-    return type("State", (collections.namedtuple("State", names), State), {"__slots__": ()})
+    return _StateType("State", (collections.namedtuple("State", names), State), {"__slots__": ()})
+
+
+def _reduce_type(cls: Any) -> Any:
+    return _state_type, (cls._fields,)
+
+
+copyreg.pickle(_StateType, _reduce_type)

@@ -7,35 +7,61 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+import jax
+import numpy as np
 import optax
 
 from gradxform.engine import boundary
 from gradxform.engine.foreign import Foreign
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Stage
+from gradxform.engine.settings import holds_functions
+from gradxform.engine.stage import Stage, find, only
+from gradxform.engine.surroundings import Surroundings, check_place, surroundings
 from gradxform.numerics.arguments import check_number
-from gradxform.trees.paths import PyTree
+from gradxform.numerics.dtypes import is_array
+from gradxform.trees.arrays import as_arrays, leaf_types
+from gradxform.trees.paths import FlatTree, PyTree
 
 P = ParamSpec("P")
 
+_shared_update = jax.jit(boundary.update)  # numbers are data, so one program serves all rates
 
-@dataclasses.dataclass(frozen=True)
-class Init:
-    """`init(params)`: the state before the first update."""
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Method:
+    """Compares by value, or by identity if the stage holds functions, whose results may change."""
 
     stage: Stage
+
+    @functools.cached_property
+    def _has_functions(self) -> bool:
+        return holds_functions(self.stage)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and (
+            self.stage is other.stage or (not self._has_functions and self.stage == other.stage)
+        )
+
+    def __hash__(self) -> int:
+        return id(self.stage) if self._has_functions else hash(self.stage)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+class Init(_Method):
+    """`init(params)`: the state before the first update."""
 
     def __call__(self, params: PyTree) -> Any:
         return boundary.init(self.stage, params)
 
 
-@dataclasses.dataclass(frozen=True)
-class Update:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update(_Method):
     """`update(grads, state, params=None, *, lr_scale=None, weight=None)`: updates and new state."""
 
-    stage: Stage
-    call: tuple[str, dict[str, Any]] = dataclasses.field(compare=False, repr=False)
+    call: tuple[str, dict[str, Any]] = dataclasses.field(repr=False)
 
     def __call__(
         self,
@@ -46,13 +72,50 @@ class Update:
         lr_scale: Any = None,
         **extras: Any,
     ) -> tuple[PyTree, Any]:
-        for name in extras.keys() - {"weight"}:
-            if near := difflib.get_close_matches(name, ["params", "lr_scale", "weight"], 1, 0.75):
-                raise TypeError(f"`update` has no keyword `{name}`. Did you mean `{near[0]}`?")
+        around = surroundings()
+        if not (around.wrappers or self._has_foreign):  # or a keyword may be a neighbour's
+            _refuse_typos(extras)
         for name, value in ("lr_scale", lr_scale), ("weight", extras.get("weight")):
             if value is not None:
                 check_number(name, value, "[0, inf)")
-        return boundary.update(self.stage, updates, state, params, lr_scale, extras)
+        if around.before or around.altering:
+            self._check_place(around, updates if params is None else params, lr_scale is not None)
+        extras = extras if self._has_foreign else only(extras, {"weight"})
+        run = functools.partial(self._runner(around, updates), lr_scale, extras)
+        return boundary.with_any_leaves(run, updates, state, params)
+
+    def _runner(self, around: Surroundings, grads: PyTree) -> Callable[..., Any]:
+        """A shared jit would keep users' functions alive, and never trace them again."""
+        if not self._has_functions:
+            return functools.partial(_shared_update, self.stage)
+        is_traced = any(issubclass(kind, jax.core.Tracer) for kind in leaf_types(grads))
+        # optax transforms may take functions as keywords, and `inject_hyperparams` makes a new
+        # optimizer at each step.
+        if is_traced or self._has_foreign or "inject_hyperparams" in around.wrappers:
+            return functools.partial(boundary.update, self.stage)
+        return self._own_update
+
+    def _check_place(self, around: Surroundings, params: PyTree, has_lr_scale: bool) -> None:
+        """Check each place once, so that an eager step does not pay for it."""
+        neighbours = tuple(id(update) for update, _ in around.before + around.after)
+        dtypes = frozenset(getattr(x, "dtype", None) for x in jax.tree.leaves(params))
+        key = around.wrappers, neighbours, len(around.after), dtypes, has_lr_scale
+        if key not in self._checked:
+            check_place(self.stage, around, FlatTree.of(as_arrays(params)), has_lr_scale)
+            # Holding the neighbours keeps their ids from being reused.
+            self._checked[key] = [update for update, _ in around.before + around.after]
+
+    @functools.cached_property
+    def _own_update(self) -> Callable[..., Any]:
+        return jax.jit(functools.partial(boundary.update, self.stage))
+
+    @functools.cached_property
+    def _has_foreign(self) -> bool:
+        return any(find(self.stage, Foreign))
+
+    @functools.cached_property
+    def _checked(self) -> dict[Any, Any]:
+        return {}
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -75,9 +138,10 @@ def transformation(factory: Callable[P, Any]) -> Callable[P, Transformation]:
 
     @functools.wraps(factory)
     def make(*args: P.args, **kwargs: P.kwargs) -> Transformation:
-        stage = as_stage(factory(*args, **kwargs))
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        _refuse_injected_masks(bound.arguments)
+        stage = as_stage(factory(*args, **kwargs))
         return Transformation(Init(stage), Update(stage, (factory.__name__, bound.arguments)))
 
     make.__signature__ = signature.replace(return_annotation=Transformation)  # type: ignore[attr-defined]
@@ -89,7 +153,7 @@ def as_stage(tx: Any) -> Stage:
     if isinstance(tx, Stage):
         return tx
     if isinstance(tx, Rule):
-        return Pipeline((tx,))
+        return Pipeline.of(tx)
     init, update = getattr(tx, "init", None), getattr(tx, "update", None)
     if not (callable(init) and callable(update)):
         raise TypeError(
@@ -97,4 +161,22 @@ def as_stage(tx: Any) -> Stage:
             "Call the factory, as in `gx.adam(1e-3)`, and pass each transform as its own argument."
         )
     ours = isinstance(init, Init) and isinstance(update, Update) and init.stage is update.stage
-    return update.stage if ours else Foreign(tx)
+    return update.stage if ours else Foreign.of(tx)
+
+
+def _refuse_typos(keywords: dict[str, Any]) -> None:
+    for name in keywords.keys() - {"weight"}:
+        if near := difflib.get_close_matches(name, ["params", "lr_scale", "weight"], 1, 0.75):
+            raise TypeError(f"`update` has no keyword `{name}`. Did you mean `{near[0]}`?")
+
+
+def _refuse_injected_masks(arguments: dict[str, Any]) -> None:
+    """`inject_hyperparams` takes a mask function for a schedule, and calls it on the step count."""
+    for name in arguments.keys() & {"mask", "weight_decay_mask", "matrices", "pattern"}:
+        mask = arguments[name]
+        is_flag = isinstance(mask, bool) or (is_array(mask) and np.ndim(mask) == 0)
+        if is_flag and "inject_hyperparams" in surroundings().wrappers:
+            raise TypeError(
+                f"`optax.inject_hyperparams` took the function `{name}` for a schedule. Give it "
+                f"`static_args='{name}'`."
+            )

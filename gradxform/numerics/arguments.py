@@ -11,35 +11,42 @@ import numpy as np
 from gradxform.numerics.dtypes import is_array
 
 Scalar = float | jax.Array
-Schedule = Callable[[jax.Array], Scalar]
+ScalarOrSchedule = Scalar | Callable[[jax.Array], Scalar]
 
 # A rule's field with one of these types is checked against the interval when the rule is made.
-Decay = Annotated[Scalar, "[0, 1)"]
-Fraction = Annotated[Scalar, "(0, 1)"]
+# A `Decay` or a `Rate` may be a schedule, whose value at the step is what the rule then sees.
+Decay = Annotated[Any, "[0, 1)"]
+Rate = Annotated[Any, "[0, inf)"]
 Limit = Annotated[Scalar, "(0, inf]"]
 Positive = Annotated[Scalar, "(0, inf)"]
 NonNegative = Annotated[Scalar, "[0, inf)"]
-Rate = Annotated[Scalar | Schedule, "[0, inf)"]
 
 
 def check_annotated(name: str, value: Any, annotation: Any) -> None:
     """Check a setting against its type: `bool`, or one of the annotated types above."""
     if annotation is bool and not isinstance(value, bool):
         raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
-    has_interval = annotation in (Decay, Fraction, Limit, Positive, NonNegative, Rate)
-    if has_interval and not (annotation == Rate and callable(value)):
+    has_interval = annotation in (Decay, Rate, Limit, Positive, NonNegative)
+    if has_interval and not _is_schedule(value, annotation):
         check_number(name, value, annotation.__metadata__[0])
     elif is_array(value) and jnp.issubdtype(value.dtype, jnp.floating):
         check_precision(name, value)
 
 
-def scheduled(name: str, rate: Scalar | Schedule, count: jax.Array) -> Scalar:
-    """The value of a number or a schedule after `count` updates."""
-    if not callable(rate):
-        return rate
-    value = rate(count)
-    check_number(f"{name}(step)", value, "[0, inf)")
+def scheduled(name: str, value: Any, annotation: Any, count: jax.Array | None) -> Any:
+    """A setting's value after `count` updates."""
+    if not _is_schedule(value, annotation):
+        return value
+    if count is None:
+        raise TypeError(f"`{name}` is a schedule, which needs the step.")
+    value = value(count)
+    check_number(f"{name}(step)", value, annotation.__metadata__[0])
     return value
+
+
+def _is_schedule(value: Any, annotation: Any) -> bool:
+    """A dtype is callable too, and stands where our rates do in optax's positional order."""
+    return annotation in (Decay, Rate) and callable(value) and not isinstance(value, type)
 
 
 def check_number(name: str, value: Any, interval: str) -> None:
@@ -89,6 +96,18 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
         raise TypeError(f"`{name}` must be a Python int, but is {value!r}.")
     if value < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
+
+
+def as_float_dtype(dtype: Any) -> Any:
+    """A dtype that a slot may be stored in, or `None`."""
+    if dtype is None:
+        return None
+    if not jnp.issubdtype(jnp.dtype(dtype), jnp.inexact) or jnp.dtype(dtype).itemsize < 2:
+        raise TypeError(
+            f"A slot's dtype must be a float of 16 bits or more, but is {dtype}. For 8 bits, use "
+            "`gx.compress`."
+        )
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def as_key(key: Any) -> jax.Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -37,7 +38,7 @@ def clamp(x: jax.Array, largest: float) -> jax.Array:
     """Hold `x`, or each part of a complex `x`, within `±largest`. NaN stays NaN."""
     if jnp.iscomplexobj(x):
         return lax.complex(clamp(x.real, largest), clamp(x.imag, largest))
-    return jnp.clip(x, -largest, largest)
+    return lax.clamp(np.array(-largest, x.dtype), x, np.array(largest, x.dtype))
 
 
 def saturate(x: jax.Array, dtype: Any) -> jax.Array:
@@ -46,8 +47,13 @@ def saturate(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def keep_squarable(x: jax.Array) -> jax.Array:
-    """Hold `x` where its square is finite."""
-    return clamp(x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2))
+    """Hold `x` where its square is finite. Infinity becomes NaN, or it would pass for large."""
+    return clamp(x + 0 * x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2))
+
+
+def nonzero(divisor: jax.Array) -> jax.Array:
+    """A divisor with 1 in place of 0, for a quotient whose numerator is then 0 too."""
+    return jnp.where(divisor == 0, 1, divisor)
 
 
 def to_bits(x: jax.Array) -> jax.Array:

@@ -1,12 +1,12 @@
 """Orthogonalizing matrices with nothing but matrix products."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradxform.numerics.elementwise import abs_sq, clamp, safe_sqrt
-from gradxform.numerics.xla import run_if
+from gradxform.numerics.elementwise import abs_sq, clamp, nonzero, safe_sqrt
 
 # Odd quintics `a x + b x³ + c x⁵`. Each is the minimax fit to 1 over the range of the one before
 # (the method of Amsel et al., 2025), with 1% of room for rounding. Together they take
@@ -19,27 +19,29 @@ _QUINTICS = (
 )
 
 
-def orthogonalize(x: Array) -> Array:
-    """Bring the singular values of a matrix, or a stack of them, near 1."""
-    x = clamp(x, float(jnp.finfo(x.dtype).max) / 16)  # so that `1 / largest` is a normal number
-    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
+def orthogonalize(x: Array, eps: Any) -> Array:
+    """Bring the singular values of a stack of matrices near 1.
 
-    def iterate(x: Array, on_gram: bool = False) -> Array:
-        return _iterate(x / _positive(largest), on_gram)
+    A matrix whose elements are all below `eps` fades to zero with them.
+    """
+    # Staying with the Gram matrix saves work but squares the condition number, which is too much
+    # for bfloat16. Tensor cores multiply that twice as fast as float32.
+    is_oblong = max(x.shape[-2:]) >= 1.5 * min(x.shape[-2:])
+    narrow = jnp.bfloat16 if x.dtype == jnp.float32 else x.dtype
+    return lax.platform_dependent(
+        x,
+        eps,
+        cpu=functools.partial(_iterate, dtype=x.dtype, on_gram=is_oblong),
+        default=functools.partial(_iterate, dtype=narrow, on_gram=False),
+    )
 
-    def on_cpu(x: Array) -> Array:
-        # Staying with the Gram matrix saves work but squares the condition number, which is too
-        # much for the reduced precision that accelerators multiply in.
-        run = functools.partial(iterate, on_gram=max(x.shape[-2:]) >= 1.5 * min(x.shape[-2:]))
-        # Inside a branch, large leaves take turns with one block of scratch memory.
-        return run_if(jnp.any(largest != 0), run, x) if x.size >= 2**17 else run(x)
 
-    return lax.platform_dependent(x, cpu=on_cpu, default=iterate)
+def _iterate(x: Array, eps: Any, dtype: Any, on_gram: bool) -> Array:
+    """Apply each quintic as `x ← (a + b G + c G²) x`, where `G` is the smaller Gram matrix.
 
-
-def _iterate(x: Array, on_gram: bool) -> Array:
-    """Apply each quintic as `x ← (a + b G + c G²) x`, where `G` is the smaller Gram matrix."""
-    wide = x.shape[-2] <= x.shape[-1]
+    Matrices are held in `dtype`. Sums and scalars have the precision of `x`.
+    """
+    wide, full = x.shape[-2] <= x.shape[-1], x.dtype
 
     def gram_of(x: Array) -> Array:
         return x @ x.conj().mT if wide else x.conj().mT @ x
@@ -47,24 +49,23 @@ def _iterate(x: Array, on_gram: bool) -> Array:
     def times(factor: Array, x: Array) -> Array:
         return factor @ x if wide else x @ factor
 
+    x = clamp(x, float(jnp.finfo(full).max) / 16).astype(dtype)  # keeps `1 / largest` normal
+    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
+    x = x / nonzero(largest).astype(dtype)
     gram = gram_of(x)
-    identity = jnp.eye(gram.shape[-1], dtype=x.dtype)
-    identity = lax.expand_dims(identity, range(x.ndim - 2))
     square = gram @ gram
+    identity = lax.expand_dims(jnp.eye(gram.shape[-1], dtype=full), range(x.ndim - 2))
     # The largest singular value is at most ‖G²‖^¼, a far tighter bound than ‖x‖ itself.
-    shrink = lax.rsqrt(_positive(safe_sqrt(jnp.sum(abs_sq(square), (-2, -1), keepdims=True))))
-    gram, square = gram * shrink, square * (shrink * shrink)
+    norm = safe_sqrt(jnp.sum(abs_sq(square.astype(full)), (-2, -1), keepdims=True))
+    shrink = lax.rsqrt(nonzero(norm)).astype(full)
+    gram, square = gram.astype(full) * shrink, square.astype(full) * (shrink * shrink)
     pending = []  # the factors that `x` has yet to be multiplied by
     for index, (a, b, c) in enumerate(_QUINTICS, 1):
-        factor = a * identity + b * gram + c * square
-        pending.append(factor * jnp.sqrt(shrink) if index == 1 else factor)
+        factor = a * identity + b * gram.astype(full) + c * square.astype(full)
+        pending.append((factor * jnp.sqrt(shrink) if index == 1 else factor).astype(dtype))
         if index == len(_QUINTICS) or not on_gram:
             x, pending = times(functools.reduce(jnp.matmul, reversed(pending)), x), []
         if index < len(_QUINTICS):
             gram = factor @ gram @ factor if on_gram else gram_of(x)
             square = gram @ gram
-    return x
-
-
-def _positive(divisor: Array) -> Array:
-    return jnp.where(divisor == 0, 1, divisor)
+    return x.astype(full) * (jnp.minimum(largest.astype(norm.dtype), eps) / eps).astype(full)

@@ -62,7 +62,7 @@ def _in_one_pass(arrays: Sequence[jax.Array], jump: jax.Array) -> tuple[jax.Arra
     return _choose(plain, jump, down, up, plain), _choose(plain, jump, 1 / jump, jump, 1)
 
 
-def _choose(plain: jax.Array, jump: jax.Array, large: Any, small: Any, usual: Any) -> jax.Array:
+def _choose(plain: Any, jump: jax.Array, large: Any, small: Any, usual: Any) -> jax.Array:
     return jnp.where(jnp.isinf(plain), large, jnp.where(plain < 1 / jump, small, usual))
 
 

@@ -16,11 +16,12 @@ import numpy as np
 from jax import lax
 
 from gradxform.numerics.elementwise import significand, to_bits
-from gradxform.numerics.sharding import require_whole
+from gradxform.numerics.sharding import explicit_sharding, require_whole
 
-Seed = Any  # uint32[2]. A scalar would be compiled into each leaf's kernel, and make it distinct.
+# A uint32[2]. XLA would inline a scalar seed as a constant, and compile one kernel per leaf.
+Seed = Any
 
-_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
+GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
 _PLASTIC = np.uint32(0xC13FA9A9)  # 2**32 over the plastic ratio
 
 # Minimax fits, lowest power first. log2(m) - (m - 1) on [1, 2], to 9e-4.
@@ -31,9 +32,9 @@ _QUANTILE = (0.59721524, 0.07312603, 0.00242535, 0.00177926)
 
 def step_seed(count: Any, key_words: Any = ()) -> Seed:
     """The seed that all leaves share at one step. Rounding has no key."""
-    words = jnp.array([*key_words, jnp.asarray(count).astype(jnp.uint32), _GOLDEN], jnp.uint32)
+    words = jnp.array([*key_words, jnp.asarray(count).astype(jnp.uint32), GOLDEN], jnp.uint32)
     salts = _PLASTIC * np.arange(1, 2 * len(words) + 1, dtype=np.uint32).reshape(2, -1)
-    # Ending in a sum keeps the compiler from repeating this work inside every leaf's kernel.
+    # A reduction is not fused into its consumers. Without it, every leaf's kernel would rehash.
     return jnp.sum(mix(mix(words[None] + salts, salts), salts), axis=1, dtype=jnp.uint32)
 
 
@@ -45,20 +46,29 @@ def name_seed(name: str) -> Seed:
 def random_bits(seed: Seed, like: jax.Array) -> jax.Array:
     """Uniform uint32 values in the shape and sharding of `like`. The high bits are the best."""
     offset, salt = seed
-    if like.size > 2**32:  # the position wraps around, so each run of 2**31 gets its own salt
+    if (
+        isinstance(like.size, int) and like.size > 2**32
+    ):  # the position wraps around, so each run of 2**31 gets its own salt
         run = _ramp(like, jnp.float32(0), np.float32(2.0**-31)).astype(jnp.uint32)
         salt = mix(run, salt)
-    return mix(_ramp(like, offset, _GOLDEN), salt)
+    return mix(_ramp(like, offset, GOLDEN), salt)
 
 
-def even_bits(count: jax.Array, name: str, like: jax.Array) -> jax.Array:
-    """Uniform uint32 values that, for each element, cover the range evenly from step to step.
+def slot_dither(count: jax.Array, name: str, new: jax.Array, squares: Any = None) -> jax.Array:
+    """Uniform uint32 values for rounding a slot. Give the old values if it is a slot of `squares`.
 
-    A value that should cross a gap in 100 steps of rounding then does so in about 100, where with
-    independent draws it may take 10 or 500.
+    Each element follows the golden-ratio sequence, which covers the range evenly: a value that
+    should cross a gap in 100 steps does so in about 100, where with independent draws it may take
+    10 or 500. Gradients that come at a fixed period would meet only a few of its values, so the
+    sequence takes a random jump every 64 steps. Squares decay over thousands of steps, so for them
+    it never jumps as they shrink, and always as they grow.
     """
     stride, start = name_seed(name)
-    return _ramp(like, start + count.astype(jnp.uint32) * _GOLDEN, stride | 1)
+    step = count.astype(jnp.uint32)
+    if squares is None:
+        return _ramp(new, step * GOLDEN + mix(step >> 6, start), stride | 1)
+    jump = jnp.where(new < squares, 0, mix(step, start))
+    return _ramp(new, step * GOLDEN + start, stride | 1) + jump
 
 
 def normal(seed: Seed, like: jax.Array) -> jax.Array:
@@ -81,14 +91,14 @@ def mix(x: jax.Array, salt: Any) -> jax.Array:
 def _ramp(like: jax.Array, start: jax.Array, stride: Any) -> jax.Array:
     """`start + stride * position`, where `position` is each element's row-major index.
 
-    There is no reshape, which a mesh would gather. Every term holds `start`, since the compiler
-    would lift one that is the same at all steps out of a training loop, and keep it in memory.
+    It is built from iotas, since a mesh would all-gather a reshape. Every term depends on `start`,
+    or loop-invariant code motion would hoist it out of a training loop and keep it in memory.
     """
-    sharding = jax.typeof(like).sharding
-    explicit = sharding if any(sharding.spec) else None
     sizes = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
-    strides = np.array(sizes).astype(stride.dtype) * stride
-    ramp = start * np.subtract(1, strides.sum(dtype=stride.dtype), dtype=stride.dtype)
+    numpy: Any = np if isinstance(like.size, int) else jnp  # a symbolic size needs JAX
+    strides = numpy.array(sizes).astype(stride.dtype) * stride
+    ramp = start * (1 - strides.sum(dtype=stride.dtype, keepdims=True))[0]
+    explicit = explicit_sharding(like)
     for axis in range(like.ndim):
         index = lax.broadcasted_iota(stride.dtype, like.shape, axis, out_sharding=explicit)
         ramp += (start + index) * strides[axis]
@@ -96,12 +106,12 @@ def _ramp(like: jax.Array, start: jax.Array, stride: Any) -> jax.Array:
 
 
 def _log2(x: jax.Array, minus: int = 0) -> jax.Array:
-    """A float's bits, as an integer, are its logarithm but for a function of the significand."""
+    """`log2(x) - minus`: the float's bits read as an integer, plus a fit of what that misses."""
     linear = (to_bits(x) - ((127 + minus) << 23)).astype(jnp.float32) * 2.0**-23
     return linear + _polynomial(_LOG2, significand(x))
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
-    """Estrin's scheme, whose products do not wait for each other as those of Horner's do."""
+    """A cubic by Estrin's scheme, which has a shorter chain of dependent products than Horner's."""
     a, b, c, d = coefficients
     return (a + b * x) + (c + d * x) * (x * x)

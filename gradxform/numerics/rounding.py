@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.numerics.random import Seed, random_bits
+from gradxform.numerics.random import GOLDEN, Seed, random_bits
+from gradxform.numerics.sharding import sharded_like
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -40,9 +41,18 @@ def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
 
 
 @jax.jit
-def representable_update(update: jax.Array, param: jax.Array, step: Seed, leaf: Seed) -> jax.Array:
-    """An update, equal to `update` on average, that half-precision `param` can absorb exactly."""
-    start, update = param.astype(jnp.float32), update.astype(jnp.float32)
-    dither = random_bits(step + leaf, param)
+def representable_update(
+    update: jax.Array, param: jax.Array, grad: jax.Array | None, step: Seed, leaf: Seed
+) -> jax.Array:
+    """An update, equal to `update` on average, that half-precision `param` can absorb exactly.
+
+    A run that calls `init` anew repeats its step counts, so the dither also depends on the leading
+    bits of `grad`. With all of its bits, the last one would decide which weights move.
+    """
+    start, update = sharded_like(param, update).astype(jnp.float32), update.astype(jnp.float32)
+    dither = random_bits(step + leaf, start)
+    if grad is not None:
+        bits = lax.stop_gradient(sharded_like(grad, start)).astype(jnp.float32).view(jnp.uint32)
+        dither += ((bits ^ step[0]) >> 20) * GOLDEN
     end = round_stochastically(param.dtype, start + update, dither)
     return jnp.where(jnp.isinf(start), update, end - start)

@@ -71,9 +71,10 @@ def zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def split_spec(shape: Sequence[int], spec: Sequence[Any], mesh: Any, axis: str) -> tuple[Any, ...]:
-    """`spec` with a mesh axis added to the longest dimension that divides, a free one if any.
+    """`spec` with a mesh axis added to the first dimension that divides, a free one if any.
 
-    Names that are not the mesh's, such as Flax's logical ones, rule their dimension out.
+    A GPU gathers along a later dimension by way of two transposes. Names that are not the mesh's,
+    such as Flax's logical ones, rule their dimension out.
     """
     spec = (*spec, *[None] * (len(shape) - len(spec)))
     names = [(*jax.tree.leaves(entry), axis) for entry in spec]
@@ -85,7 +86,7 @@ def split_spec(shape: Sequence[int], spec: Sequence[Any], mesh: Any, axis: str) 
     dims = list(filter(divides, range(len(shape))))
     if not dims or axis in jax.tree.leaves(spec):
         return spec
-    best = max(dims, key=lambda dim: (spec[dim] is None, shape[dim]))
+    best = max(dims, key=lambda dim: spec[dim] is None)
     return (*spec[:best], names[best] if spec[best] else axis, *spec[best + 1 :])
 
 

@@ -10,16 +10,23 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from gradxform.numerics.elementwise import from_bits, to_bits
 from gradxform.numerics.sharding import sharded_like, spans_devices
 
 T = TypeVar("T")
 
 
 def opaque_true(count: jax.Array) -> jax.Array:
-    """True, from a step count, in a form that the compiler cannot constant-fold."""
-    return count >= 0
+    """True, from a step count, in a form that XLA:CPU cannot constant-fold."""
+    return lax.platform_dependent(count, cpu=lambda n: n >= 0, default=lambda n: (n >= 0) | True)
+
+
+def materialized(x: T) -> T:
+    """Compute small arrays in a kernel of their own, not once for each element of a consumer."""
+    return lax.optimization_barrier(x)
 
 
 def overwrite(condition: jax.Array, new: T, old: T) -> T:
@@ -31,23 +38,26 @@ def overwrite(condition: jax.Array, new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
-def fused_max(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """The maximum of non-negative integers along some axes, which keep a length of 1.
+def max_abs(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The largest magnitude of float32 `x`, or NaN, along some axes, which keep a length of 1.
 
-    XLA:CPU writes the operand of a plain reduction to memory, but fuses that of a variadic one.
+    The plain form writes `abs(x)` to memory, on a CPU always and on a GPU if it reduces columns.
     """
 
-    def plain(x: jax.Array) -> jax.Array:
-        return jnp.max(x, tuple(axes), keepdims=True)
+    def larger(a: jax.Array, b: jax.Array) -> jax.Array:
+        return lax.max(lax.abs(a), lax.abs(b))
+
+    def in_reducer(x: jax.Array) -> jax.Array:
+        return jnp.abs(lax.reduce(x, np.float32(0), larger, axes))
 
     def variadic(x: jax.Array) -> jax.Array:
-        zero = jnp.zeros((), x.dtype)
-        pair = lax.reduce((x, x), (zero, zero), functools.partial(jax.tree.map, lax.max), axes)
-        return lax.expand_dims(jnp.maximum(*pair), axes)
+        bits, zero = to_bits(x) & 0x7FFFFFFF, np.int32(0)  # these compare as the magnitudes do
+        reducer = functools.partial(jax.tree.map, lax.max)
+        return from_bits(jnp.maximum(*lax.reduce((bits, bits), (zero, zero), reducer, axes)))
 
-    if spans_devices(x):  # the SPMD partitioner would all-gather a variadic reduction
-        return plain(x)
-    return lax.platform_dependent(x, cpu=variadic, default=plain)
+    if spans_devices(x):  # an all-reduce takes only the standard reducers
+        return from_bits(jnp.max(to_bits(x) & 0x7FFFFFFF, tuple(axes), keepdims=True))
+    return lax.expand_dims(lax.platform_dependent(x, cpu=variadic, default=in_reducer), axes)
 
 
 def sum_together(arrays: Sequence[jax.Array]) -> jax.Array:

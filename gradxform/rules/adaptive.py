@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.lax import rsqrt
 
-from gradxform.engine.rule import Rule, Slot, Slots, Step
-from gradxform.numerics.arguments import Decay, Fraction, NonNegative, Positive, Scalar
+from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
+from gradxform.numerics.arguments import Decay, NonNegative, Positive, Scalar
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 
 
@@ -16,6 +17,7 @@ class ScaleByAdagrad(Rule):
     initial_accumulator_value: NonNegative
     eps: Positive
     eps_in_sqrt: bool
+    monotone = True
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -32,46 +34,57 @@ class ScaleByRms(Rule):
     decay: Decay
     eps: Positive
     eps_in_sqrt: bool
-    slots = {"nu": Slot(nonnegative=True)}
+    initial_scale: NonNegative
+    bias_correction: bool
+    monotone = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"nu": Slot(nonnegative=True, initial=self.initial_scale)}
+
+    def prepare(self, count: Array, grads: Gradients) -> Any:
+        return 1 / (1 - self.decay ** (count + 1.0)) if self.bias_correction else None
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         slots["nu"] = self.decay * slots["nu"] + (1 - self.decay) * abs_sq(grad)
-        return grad / _root(slots["nu"], self.eps, self.eps_in_sqrt)
+        nu = step.shared * slots["nu"] if self.bias_correction else slots["nu"]
+        return grad / _root(nu, self.eps, self.eps_in_sqrt)
 
 
-class ScaleByDeviation(Rule):
+class ScaleByDeviation(ScaleByRms):
     """Divide by the running standard deviation.
 
     The variance follows Welford's recurrence, since `mean(g²) - mean(g)²` can round below zero.
     """
 
-    decay: Fraction
-    eps: Positive
-    eps_in_sqrt: bool
-    slots = {"mu": Slot(), "variance": Slot(nonnegative=True)}
+    monotone = False
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(), "variance": Slot(nonnegative=True, initial=self.initial_scale)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        slots["mu"] = self.decay * slots["mu"] + (1 - self.decay) * grad
-        spread = (1 - self.decay) / self.decay * abs_sq(grad - slots["mu"])
-        slots["variance"] = self.decay * slots["variance"] + spread
-        return grad / _root(slots["variance"], self.eps, self.eps_in_sqrt)
+        decay, c = self.decay, step.shared
+        slots["variance"] = decay * (slots["variance"] + (1 - decay) * abs_sq(grad - slots["mu"]))
+        slots["mu"] = decay * slots["mu"] + (1 - decay) * grad
+        variance = slots["variance"]
+        if self.bias_correction:
+            variance = jnp.maximum(c * (variance + (1 - c) * abs_sq(slots["mu"])), 0)
+        return grad / _root(variance, self.eps, self.eps_in_sqrt)
 
 
 class ScaleByAdadelta(Rule):
     """Multiply by the size of recent steps, `√(e_x + eps)`, over that of recent gradients."""
 
-    rho: Fraction
+    rho: Decay
     eps: Positive
     slots = {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        rho, eps, fresh = self.rho, self.eps, (1 - self.rho) * abs_sq(grad)
-        slots["e_g"] = rho * slots["e_g"] + fresh
-        slots["e_x"] = rho * slots["e_x"] + (slots["e_x"] + eps) * (fresh / (slots["e_g"] + eps))
-        # The step's ratio, solved for in terms of the new e_x so that the old can be overwritten.
-        return (
-            grad * safe_sqrt(slots["e_x"] + rho * eps) * rsqrt(rho * (slots["e_g"] + eps) + fresh)
-        )
+        rho, eps, e_x = self.rho, self.eps, slots["e_x"]
+        slots["e_g"] = rho * slots["e_g"] + (1 - rho) * abs_sq(grad)
+        slots["e_x"] = rho * e_x + (1 - rho) * (e_x + eps) * (abs_sq(grad) / (slots["e_g"] + eps))
+        return grad * safe_sqrt(e_x + eps) * rsqrt(slots["e_g"] + eps)
 
 
 def _root(x: Array, eps: Scalar, eps_in_sqrt: bool) -> Array:

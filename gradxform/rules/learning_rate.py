@@ -1,11 +1,20 @@
-"""The rule that turns a direction into a step."""
+"""Rules that set the size of a step."""
 
 from typing import Any
 
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
-from gradxform.numerics.arguments import Rate, Scalar, scheduled
+from gradxform.numerics.arguments import Rate
+
+
+class Scale(Rule):
+    """Multiply by a rate, and keep the sign."""
+
+    learning_rate: Rate
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return self.learning_rate * grad
 
 
 class ScaleByLearningRate(Rule):
@@ -14,8 +23,8 @@ class ScaleByLearningRate(Rule):
     learning_rate: Rate
     role = "learning_rate"
 
-    def prepare(self, count: Array, grads: Gradients) -> Scalar:
-        return scheduled("learning_rate", self.learning_rate, count)
+    def prepare(self, count: Array, grads: Gradients) -> Any:
+        return self.learning_rate
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         return -step.shared * grad

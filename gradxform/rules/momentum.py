@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradxform.engine.rule import Rule, Slot, Slots, Step
-from gradxform.numerics.arguments import Decay, Fraction
+from gradxform.numerics.arguments import Decay, Positive
 
 
 class ScaleByMomentum(Rule):
@@ -14,7 +14,12 @@ class ScaleByMomentum(Rule):
 
     momentum: Decay
     nesterov: bool
-    slots = {"trace": Slot()}
+    dtype: Any = None
+    monotone = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"trace": Slot(dtype=self.dtype)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         slots["trace"] = self.momentum * slots["trace"] + grad
@@ -22,13 +27,22 @@ class ScaleByMomentum(Rule):
 
 
 class ScaleByLion(Rule):
-    """Follow the sign of `b1 * mu + (1 - b1) * grad`, where `mu` is the previous mean."""
+    """Follow the sign of a blend of the gradient and its previous mean, or a softened sign."""
 
     b1: Decay
-    b2: Fraction
-    slots = {"mu": Slot()}
+    b2: Decay
+    mu_dtype: Any
+    mode: str
+    smooth_beta: Positive
+    monotone = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(dtype=self.mu_dtype)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        blend = self.b1 * slots["mu"] + (1 - self.b1) * grad
         slots["mu"] = self.b2 * slots["mu"] + (1 - self.b2) * grad
-        # That blend times b2, in terms of the new mean, so that the old one can be overwritten.
-        return jnp.sign(self.b1 * slots["mu"] + (self.b2 - self.b1) * grad)
+        if self.mode == "smooth":
+            return jnp.tanh(self.smooth_beta * blend)
+        return jnp.sign(blend) if self.mode == "hard" else blend / jnp.maximum(jnp.abs(blend), 1)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
-from gradxform.numerics.arguments import Limit, NonNegative, Rate, Scalar, scheduled
+from gradxform.numerics.arguments import Limit, NonNegative, Rate
 from gradxform.numerics.elementwise import safe_sqrt
 from gradxform.numerics.norms import scaled_norm
 
@@ -18,22 +18,19 @@ class Penalty(Rule):
     role = "penalty"
     needs_params = True
 
-    def prepare(self, count: Array, grads: Gradients) -> Scalar:
-        return scheduled("rate", self.rate, count)
-
 
 class WeightDecay(Penalty):
     """Add the gradient of `rate / 2 * ‖param‖²`."""
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        return grad + step.shared * param
+        return grad + self.rate * param
 
 
 class L1Penalty(Penalty):
     """Add the gradient of `rate * ‖param‖₁`."""
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        return grad + step.shared * jnp.sign(param)
+        return grad + self.rate * jnp.sign(param)
 
 
 class GradientNoise(Rule):
@@ -54,6 +51,7 @@ class ClipByGlobalNorm(Rule):
     """Multiply by `min(1, max_norm / ‖grads‖)`, in two factors whose product may underflow."""
 
     max_norm: Limit
+    monotone = True
 
     def prepare(self, count: Array, grads: Gradients) -> tuple[Array, Array]:
         norm, scale = scaled_norm(grads())

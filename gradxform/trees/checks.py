@@ -1,6 +1,9 @@
-"""Checks of structure, shape and dtype. They run while tracing, so a step pays nothing for them."""
+"""Checks of structure, shape and dtype. They run while tracing, so a step pays nothing for them.
 
-from collections.abc import Callable, Collection
+Checks of users' data compare shapes directly, since `chex.disable_asserts` must not turn them off.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import chex
@@ -9,11 +12,11 @@ import jax.numpy as jnp
 
 from gradxform.numerics.dtypes import is_float
 from gradxform.trees.masks import near_paths
-from gradxform.trees.paths import FlatTree, Leaves, describe, enclosing
+from gradxform.trees.paths import FlatTree, Leaves, describe, enclosing, is_hole
 
 FRESH_STATE = (
-    "Pass the state that this optimizer's `init` made for these parameters, "
-    "and restore a checkpoint only into the model and optimizer that saved it."
+    "Pass the state that this optimizer's `init` made for these parameters. To continue from the "
+    "state of another optimizer, width or release, use `gx.convert(saved, tx, params)`."
 )
 
 
@@ -28,15 +31,15 @@ def float_leaves(flat: FlatTree) -> Leaves:
 
 def check_gradients(grads: FlatTree, params: FlatTree, noun: str) -> None:
     """Require a gradient or update, or `None`, of the right shape and kind for each parameter."""
-    holes = {path for path, grad in grads.leaves.items() if grad is None}
+    holes = {path for path, grad in grads.leaves.items() if is_hole(grad)}
     for path, param in params.leaves.items():
-        if param is not None and path not in grads.leaves and enclosing(path, holes) is None:
+        if not is_hole(param) and path not in grads.leaves and enclosing(path, holes) is None:
             raise ValueError(
                 f"The {noun}s lack {describe(path)}. {near_paths(path, grads.leaves)} "
                 f"Give them the structure of the parameters, with None where there is no {noun}."
             )
     for path, grad in grads.leaves.items():
-        if grad is None:
+        if is_hole(grad):
             continue
         if path not in params.leaves:
             raise ValueError(
@@ -46,7 +49,7 @@ def check_gradients(grads: FlatTree, params: FlatTree, noun: str) -> None:
         param = params.leaves[path]
         if not is_float(param):
             continue
-        if _fails(chex.assert_equal_shape, [grad, param]):
+        if grad.shape != param.shape:
             raise ValueError(
                 f"The {noun} of {describe(path)} has shape {grad.shape}, but the parameter has "
                 f"shape {param.shape}. Take {noun}s for these very parameters, or reshape one."
@@ -69,50 +72,33 @@ def check_state_type(state: Any, fields: tuple[str, ...]) -> None:
         )
 
 
-def check_slot(
-    name: str,
-    slot: FlatTree,
-    grads: Leaves,
-    tree: FlatTree,
-    dtypes: Callable[[Any], Collection[str]],
-) -> None:
-    """Require a slot's tree to hold a fitting array for each gradient, and no stray ones."""
-    for path, grad in grads.items():
-        data = slot.leaves.get(path)
-        if data is None:
+def check_slot(name: str, slot: FlatTree, shapes: Mapping[str, Any], flat: FlatTree) -> None:
+    """Require a slot's tree to hold an array of each of these shapes, and none for stray leaves."""
+    for path, shape in shapes.items():
+        data: Any = slot.leaves.get(path)
+        if is_hole(data):
             raise ValueError(f"The state has no `{name}` for {describe(path)}. {FRESH_STATE}")
-        if _fails(chex.assert_equal_shape, [data, grad]):
+        if jnp.shape(data) != shape:
             raise ValueError(
-                f"The state's `{name}` for {describe(path)} has shape {data.shape}, but the "
-                f"gradient has shape {grad.shape}. {FRESH_STATE}"
+                f"The state's `{name}` for {describe(path)} has shape {jnp.shape(data)}, but the "
+                f"gradient needs shape {shape}. {FRESH_STATE}"
             )
-        if data.dtype.name not in dtypes(grad):
-            raise TypeError(
-                f"The state's `{name}` for {describe(path)} is {data.dtype}, but this optimizer "
-                f"stores it as {' or '.join(dtypes(grad))}. {FRESH_STATE}"
-            )
-    for path, data in slot.leaves.items():
-        if data is not None and enclosing(path, tree.leaves) is None:
+    for path in slot.leaves.keys() - flat.leaves.keys() - {""}:
+        if not is_hole(slot.leaves[path]) and enclosing(path, flat.leaves) is None:
             raise ValueError(
                 f"The state has a `{name}` for {describe(path)}, which the gradients lack. "
                 f"{FRESH_STATE}"
             )
 
 
-def check_rule_output(rule: Any, action: str, value: Any, grad: jax.Array) -> None:
-    """Require what a rule returns or stores to be one array in the gradient's shape."""
-    has_shape = isinstance(value, jax.Array)
-    if not has_shape or _fails(chex.assert_equal_shape, [value, grad]):
-        raise ValueError(
-            f"{type(rule).__name__}.update must {action} one array of shape {grad.shape}, not "
-            f"{f'shape {value.shape}' if has_shape else f'a {type(value).__name__}'}. "
-            "A rule assigns its slots, as in `slots['mu'] = ...`, and returns only the update."
-        )
-
-
-def _fails(assertion: Callable[..., None], *args: Any) -> bool:
+def check_rule_output(rule: Any, action: str, value: Any, like: jax.Array) -> None:
+    """Require what a rule returns or stores to be one array of the right shape."""
+    is_array = isinstance(value, jax.Array)
     try:
-        assertion(*args)
+        chex.assert_equal(is_array and value.shape, like.shape)
     except AssertionError:
-        return True
-    return False
+        raise ValueError(
+            f"{type(rule).__name__}.update must {action} one array of shape {like.shape}, not "
+            f"{f'shape {value.shape}' if is_array else f'a {type(value).__name__}'}. "
+            "A rule assigns its slots, as in `slots['mu'] = ...`, and returns only the update."
+        ) from None

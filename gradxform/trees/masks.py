@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from gradxform.numerics.dtypes import is_array
-from gradxform.trees.paths import FlatTree, PyTree, describe, enclosing
+from gradxform.trees.paths import FlatTree, PyTree, describe, enclosing, is_hole
 
 
 class Mask:
@@ -38,17 +39,14 @@ class Pattern(Mask):
     def select(self, flat: FlatTree) -> set[str]:
         chosen: set[str] = set()
         for glob in self.globs:
-            matches = {path for path in flat.leaves if _matches(path, glob)}
+            matches = _matching(glob, flat.leaves)
             if flat.leaves and not matches:
                 raise ValueError(
                     f"The pattern '{glob}' matches no leaf. {near_paths(glob, flat.leaves)} "
                     "A pattern must match a whole path: end it with '/*' to take a subtree."
                 )
-            chosen |= matches
+            chosen.update(matches)
         return chosen
-
-    def matches(self, path: str) -> bool:
-        return any(_matches(path, glob) for glob in self.globs)
 
     def __str__(self) -> str:
         return ",".join(self.globs)
@@ -64,7 +62,7 @@ class Flags(Mask):
     def of(cls, tree: PyTree) -> "Flags":
         leaves = FlatTree.of(tree).leaves
         for path, flag in leaves.items():
-            if flag is not None and not _is_flag(flag):
+            if not is_hole(flag) and not _is_flag(flag):
                 raise TypeError(
                     "`mask` must be a pattern, a tree of booleans known before tracing, or a "
                     f"function that returns such a tree, but {describe(path)} is {flag!r}."
@@ -75,14 +73,14 @@ class Flags(Mask):
         flags, chosen = dict(self.flags), set()
         for path, leaf in flat.leaves.items():
             source = enclosing(path, flags)
-            if source is None and leaf is not None:
+            if source is None and not is_hole(leaf):
                 raise ValueError(
                     f"`mask` says nothing of {describe(path)}. {near_paths(path, flags)} "
                     "Give the mask the structure of the parameters."
                 )
             if source is not None and flags[source]:
                 chosen.add(path)
-        if flat.leaves and not chosen:
+        if flat.leaves and not chosen and not flat.masked:
             raise ValueError(
                 f"`mask` selects no leaf. {near_paths('', flat.leaves)} "
                 "Set one to True, or remove the transform."
@@ -90,7 +88,7 @@ class Flags(Mask):
         return chosen
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class FlagFunction(Mask):
     """A function from the parameters to a tree of booleans."""
 
@@ -119,8 +117,16 @@ def near_paths(text: str, paths: Collection[str]) -> str:
     return f"Nearest paths: {difflib.get_close_matches(text, paths, n=5, cutoff=0)}."
 
 
-def _matches(path: str, glob: str) -> bool:
-    return fnmatch.fnmatchcase(f"/{path}" if glob.startswith("*/") else path, glob)
+def _matching(glob: str, paths: Collection[str]) -> list[str]:
+    """Brackets that some path spells out, as in `w[0]`, are not a set of characters."""
+    if glob in paths and "*" not in glob:
+        return [glob]
+    root = "/" if glob.startswith("*/") else ""
+    for reading in dict.fromkeys([glob.replace("[", "[[]"), glob]):
+        match = re.compile(fnmatch.translate(reading)).match
+        if matches := [path for path in paths if match(root + path)]:
+            return matches
+    return []
 
 
 def _is_pattern(value: Any) -> bool:

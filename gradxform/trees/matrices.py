@@ -1,5 +1,6 @@
-"""Which leaves are hidden matrices, and which of their axes are inputs and outputs."""
+"""Which leaves are the hidden matrices that Muon and SOAP take."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -8,19 +9,24 @@ from typing import Any
 import jax
 
 from gradxform.numerics.dtypes import is_float
+from gradxform.trees.layouts import PLAIN, Axes, Parameter, Shape, infer_axes, parameters
 from gradxform.trees.masks import Mask, Pattern, as_mask
-from gradxform.trees.paths import FlatTree, describe
+from gradxform.trees.paths import FlatTree, describe, is_hole
 
-Axes = tuple[tuple[int, ...], tuple[int, ...]]  # a matrix's input axes and its output axes
-
-_NOT_HIDDEN = re.compile(
-    r"\w*embed\w*|embs?|wte|wpe|(lm)?heads?|logits|classifier|bias(es)?|scales?"
-)
+# Words that count anywhere in a path. "Multi-head" names attention, not an output head.
+_EMBEDDING = r"[a-z]*embed[a-z]*|embs?|wte|wpe"
+_HEAD_WORD = r"(?<!multi.)(lm)?heads?|logits|classifier"
+_VECTOR = r"bias(es)?|scales?"
+# Names of the layer itself.
+_TABLE = r"shared|cls|(.*_)?(tokens?|table)|(.*_)?(rel)?pos(itions?|itional)?(_.*)?"
+_HEAD = r"vocab_projector|seq_relationship|qa_outputs"
+_HEAD_OUTSIDE_BLOCKS = r"outputs?(_layer)?|score"
+_BLOCK = r"\d|att(n|ention)|mlp|ffn|feed_?forward|block|layer|expert"
 
 
 @dataclasses.dataclass(frozen=True)
 class Matrices(Mask):
-    """The leaves that Muon orthogonalizes, or with `inverted` all the others."""
+    """The leaves that Muon and SOAP treat as matrices, or with `inverted` all the others."""
 
     chosen: Mask | None
     axes: tuple[tuple[Pattern, Axes], ...]
@@ -31,30 +37,99 @@ class Matrices(Mask):
         if not isinstance(axes, Mapping | None):
             raise TypeError(f"`axes` must map patterns to (inputs, outputs), but is {axes!r}.")
         named = tuple((Pattern.of(key), _as_axes(value)) for key, value in (axes or {}).items())
-        return cls(as_mask(matrices), named)
+        is_empty = isinstance(matrices, list | tuple) and not matrices
+        return cls(Pattern(()) if is_empty else as_mask(matrices), named)
 
     def others(self) -> "Matrices":
         return dataclasses.replace(self, inverted=True)
 
-    def axes_of(self, path: str) -> Axes | None:
-        return next((axes for pattern, axes in self.axes if pattern.matches(path)), None)
-
     def select(self, flat: FlatTree) -> set[str]:
-        shapes = {path: leaf.shape for path, leaf in flat.leaves.items() if is_float(leaf)}
-        if self.chosen is None:
-            paths = {path for path in shapes if len(shapes[path]) == 2 and _is_hidden(path)}
-        else:
-            paths = self.chosen.select(flat)
-        paths = paths.union(*(pattern.select(flat) for pattern, _ in self.axes))
-        for path in sorted(paths & shapes.keys()):
-            _check_axes(path, shapes[path], self.axes_of(path))
-        return shapes.keys() - paths if self.inverted else shapes.keys() & paths
+        paths = set(flat.cached(dataclasses.replace(self, inverted=False).choose))
+        return _shapes(flat).keys() - paths if self.inverted else paths
+
+    def choose(self, flat: FlatTree) -> dict[str, Axes]:
+        """Each matrix's input and output axes, by path. Its other axes stack separate matrices.
+
+        `flat` must be the whole tree, since a kernel's neighbours tell its layout.
+        """
+        params = parameters(_shapes(flat))
+        paths = _hidden(params) if self.chosen is None else self.chosen.select(flat)
+        named = {path: axes for pattern, axes in self.axes[::-1] for path in pattern.select(flat)}
+        chosen = {
+            path: _checked(path, param.shape, named.get(path) or infer_axes(param))
+            for path, param in params.items()
+            if path in paths or path in named
+        }
+        # Leaves may be hidden, as in a group of `optax.partition` that holds only biases.
+        is_whole = flat.leaves and not any(map(is_hole, flat.leaves.values()))
+        if not chosen and self.chosen is None and is_whole:
+            raise ValueError(
+                "The parameters hold no hidden matrix, so Muon and SOAP would be plain AdamW. Name "
+                "the matrices with `matrices=` or `axes=`, or pass `matrices=[]` if there are none."
+            )
+        return chosen
 
 
-def _is_hidden(path: str) -> bool:
-    words = re.sub(r"([a-z])([A-Z])", r"\1 \2", path).lower()
-    words = re.sub(r"multi.?head", "", words)  # attention, not an output head
-    return not any(_NOT_HIDDEN.fullmatch(word) for word in re.findall("[a-z]+", words))
+def _hidden(params: Mapping[str, Parameter]) -> set[str]:
+    """The default choice: all but vectors, tables and output heads."""
+    hidden = {
+        path: param
+        for path, param in params.items()
+        if not (_is_vector(param) or _is_table(param) or _is_head(param))
+    }
+    return hidden.keys() - _vocabulary_heads(hidden, params) - _classifier(hidden)
+
+
+def _vocabulary_heads(hidden: Mapping[str, Parameter], params: Mapping[str, Parameter]) -> set[str]:
+    """Whatever its name, the only matrix outside the blocks with an embedding's shape is a head."""
+    by_sizes = collections.defaultdict(list)
+    for path, param in hidden.items():
+        if _is_outer_matrix(param) and param.shape[0] != param.shape[1]:
+            by_sizes[tuple(sorted(param.shape))].append(path)
+    twins = (by_sizes[tuple(sorted(param.shape))] for param in params.values() if _is_table(param))
+    return {paths[0] for paths in twins if len(paths) == 1}
+
+
+def _classifier(hidden: Mapping[str, Parameter]) -> set[str]:
+    """The only dense layer among convolutions, which have several input axes, is a head too."""
+    dense = [path for path, param in hidden.items() if len((infer_axes(param) or PLAIN)[0]) == 1]
+    is_sole = len(dense) == 1 < len(hidden) and len(hidden[dense[0]].shape) == 2
+    return set(dense) if is_sole else set()
+
+
+def _is_vector(param: Parameter) -> bool:
+    core = param.shape[param.depth :]
+    if len(core) < 2 or param.is_bias or param.is_gain or _has_word(param, _VECTOR):
+        return True
+    if len(param.shape) == 2 or param.is_kernel or param.bias:
+        return False
+    # Shaped to broadcast, like a layer scale (width, 1, 1) or learned queries (1, tokens, width).
+    return sum(size > 1 for size in core) < 2 or (len(core) == 3 and core[0] == 1)
+
+
+def _is_table(param: Parameter) -> bool:
+    return _has_word(param, _EMBEDDING) or (param.is_named(_TABLE) and not param.has_key("kernel"))
+
+
+def _is_head(param: Parameter) -> bool:
+    return (
+        _has_word(param, _HEAD_WORD)
+        or param.is_named(_HEAD)
+        or param.layer[-2:] == ("predictions", "decoder")
+        or (param.is_named(_HEAD_OUTSIDE_BLOCKS) and _is_outer_matrix(param))
+    )
+
+
+def _is_outer_matrix(param: Parameter) -> bool:
+    return len(param.shape) == 2 and not re.search(_BLOCK, "/".join(param.layer[:-1]))
+
+
+def _has_word(param: Parameter, words: str) -> bool:
+    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", "/".join(param.keys)))
+
+
+def _shapes(flat: FlatTree) -> dict[str, Shape]:
+    return {path: tuple(leaf.shape) for path, leaf in flat.leaves.items() if is_float(leaf)}
 
 
 def _as_axes(pair: Any) -> Axes:
@@ -67,13 +142,16 @@ def _as_axes(pair: Any) -> Axes:
     )
 
 
-def _check_axes(path: str, shape: tuple[int, ...], axes: Axes | None) -> None:
-    rank = len(shape)
-    if axes is None and rank != 2:
+def _checked(path: str, shape: Shape, axes: Axes | None) -> Axes:
+    """`axes` counted from zero."""
+    if axes is None:
         raise ValueError(
-            f"Muon was given {describe(path)} of shape {shape}, which is no matrix. Leave it out "
-            f"of `matrices`, or name its axes: axes={{'{path}': (inputs, outputs)}}."
+            f"Muon and SOAP cannot take {describe(path)} of shape {shape}: it is no matrix, or its "
+            f"input and output axes cannot be told. Name them with `axes={{'{path}': (inputs, "
+            "outputs)}`, or leave the leaf to AdamW by naming the others with `matrices=`."
         )
-    named = [axis for side in axes or () for axis in side]
+    rank, named = len(shape), axes[0] + axes[1]
     if len({axis % rank for axis in named if -rank <= axis < rank}) != len(named):
         raise ValueError(f"The axes {axes} are not distinct axes of {describe(path)}, {shape}.")
+    inputs, outputs = (tuple(axis % rank for axis in side) for side in axes)
+    return inputs, outputs

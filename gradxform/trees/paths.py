@@ -3,32 +3,60 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
 
 import jax
+import optax
 
 from gradxform.numerics.dtypes import is_array, is_float
 
+T = TypeVar("T")
 PyTree = Any
 Leaves = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class FlatTree:
-    """A pytree taken apart. `None` counts as a leaf, so a hole keeps its place and its path."""
+    """A pytree taken apart. A hole counts as a leaf, so that it keeps its place and its path."""
 
     structure: Any
     leaves: dict[str, Any]
+    _results: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, tree: PyTree) -> "FlatTree":
-        leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: leaf is None)
-        return cls(structure, dict(zip(_paths(structure), leaves, strict=True)))
+        leaves, structure = jax.tree.flatten(tree, is_leaf)
+        if (paths := _PATHS.get(structure)) is None:
+            if len(_PATHS) >= 64:
+                _PATHS.clear()
+            paths = _PATHS[structure] = _paths(tree)
+        return cls(structure, dict(zip(paths, leaves, strict=True)))
 
     def build(self, leaves: Mapping[str, Any]) -> PyTree:
-        """A tree of this shape that holds `leaves`, and `None` everywhere else."""
-        return self.structure.unflatten([leaves.get(path) for path in self.leaves])
+        """A tree of this shape that holds `leaves`, and holes everywhere else."""
+        leaves = {**self.masked, **leaves} if self.masked else leaves
+        return self.structure.unflatten(map(leaves.get, self.leaves))
+
+    @functools.cached_property
+    def masked(self) -> dict[str, Any]:
+        """The holes left by `optax.masked` or `optax.partition`, which must stay as they are."""
+        return {path: x for path, x in self.leaves.items() if type(x) is optax.MaskedNode}
+
+    def cached(self, method: Callable[["FlatTree"], T]) -> T:
+        """`method(self)`, computed once for all equal objects, such as masks."""
+        key = method.__name__, getattr(method, "__self__", None)
+        if key not in self._results:
+            self._results[key] = method(self)
+        return self._results[key]
+
+
+def is_hole(node: Any) -> bool:
+    """Tell `None`, and optax's mark for a leaf that is masked out."""
+    return node is None or type(node) is optax.MaskedNode
+
+
+is_leaf = is_hole  # the nodes that count as leaves here, though not to JAX
 
 
 def numbers_in(tree: PyTree) -> dict[str, Any]:
@@ -66,10 +94,11 @@ def describe(path: str) -> str:
     return f"leaf '{path}'" if path else "the only leaf"
 
 
-@functools.lru_cache(maxsize=256)
-def _paths(structure: Any) -> tuple[str, ...]:
-    numbered = structure.unflatten(range(structure.num_leaves))
-    keys = [key for key, _ in jax.tree.leaves_with_path(numbered)]
+_PATHS: dict[Any, tuple[str, ...]] = {}  # by structure, since finding them is slow
+
+
+def _paths(tree: PyTree) -> tuple[str, ...]:
+    keys = [key for key, _ in jax.tree.leaves_with_path(tree, is_leaf)]
     siblings = collections.Counter(key[:-1] for key in keys)
     seen: collections.Counter[str] = collections.Counter()
     paths = []

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.stage import Context, Stage, new_counter, zero_unless
+from gradxform.engine.stage import Context, Stage, Wrapper, new_counter, zero_unless
 from gradxform.engine.transformation import as_stage, transformation
 from gradxform.numerics.norms import scaled_norm
 from gradxform.trees.checks import check_state_type
@@ -33,19 +33,18 @@ class GuardState(NamedTuple):
     inner: Any
 
 
-class Guard(Stage):
-    inner: Stage
+class Guard(Wrapper):
+    fields = GuardState._fields
 
     def init(self, params: Leaves, flat: FlatTree) -> GuardState:
         return GuardState(new_counter(params, flat), self.inner.init(params, flat))
 
     def calls(self, state: Any) -> jax.Array:
-        check_state_type(state, GuardState._fields)
-        return self.inner.calls(state.inner) + state.skipped_steps
+        return super().calls(state) + state.skipped_steps
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, GuardState]:
         check_state_type(state, GuardState._fields)
-        # The compiler shares this pass over the gradients with a clip that follows.
+        # The same norm as a clip's, so that the compiler merges the two passes.
         finite = jnp.isfinite(scaled_norm(list(grads.values())).value)
         gated = context.replace(active=context.active_and(finite))
         updates, inner = self.inner.update(grads, state.inner, gated)

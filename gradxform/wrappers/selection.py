@@ -1,12 +1,16 @@
 """Different treatment for different leaves: `groups` and `freeze`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from gradxform.engine.stage import Context, Stage, only
+import jax
+import jax.numpy as jnp
+
+from gradxform.engine.stage import Context, Part, Stage, Wrapper, only
 from gradxform.engine.transformation import as_stage, transformation
 from gradxform.trees.checks import FRESH_STATE
-from gradxform.trees.masks import Pattern, near_paths
+from gradxform.trees.masks import Mask, Pattern, near_paths
 from gradxform.trees.paths import FlatTree, Leaves, describe
 
 
@@ -46,51 +50,47 @@ class Groups(Stage):
     stages: tuple[Stage, ...]
 
     def init(self, params: Leaves, flat: FlatTree) -> dict[str, Any]:
-        return {
-            name: stage.init(only(params, paths), flat)
-            for name, stage, paths in self._assign(params, flat)
-        }
+        groups = zip(self.patterns, self.stages, self._assign(params, flat), strict=True)
+        return {str(name): stage.init(only(params, paths), flat) for name, stage, paths in groups}
 
-    def calls(self, state: Any) -> Any:
-        self._check(state)
-        return self.stages[0].calls(state[str(self.patterns[0])])
+    def children(self, state: Any) -> list[tuple[Stage, Any]]:
+        names = [str(pattern) for pattern in self.patterns]
+        state = dict.fromkeys(names) if state is None else state
+        if not isinstance(state, Mapping) or set(state) != set(names):
+            raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
+        return [(stage, state[name]) for stage, name in zip(self.stages, names, strict=True)]
+
+    def parts(self, paths: set[str], flat: FlatTree | None, state: Any) -> list[Part]:
+        if flat is None:
+            return []
+        groups = zip(self.children(state), self._assign({}, flat), strict=True)
+        return [Part(stage, mine & paths, part) for (stage, part), mine in groups]
+
+    def steps(self, state: Any) -> jax.Array:
+        counts = [stage.steps(part) for stage, part in self.children(state)]
+        return functools.reduce(jnp.maximum, counts)
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
-        self._check(state)
         updates, new = {}, {}
-        for name, stage, paths in self._assign(grads, context.flat):
-            part, new[name] = stage.update(only(grads, paths), state[name], context.within(paths))
-            updates.update(part)
+        assigned = self._assign(grads, context.flat)
+        for name, (stage, part), paths in zip(
+            self.patterns, self.children(state), assigned, strict=True
+        ):
+            result, new[str(name)] = stage.update(only(grads, paths), part, context.within(paths))
+            updates.update(result)
         return updates, new
 
-    def frozen(self, flat: FlatTree) -> set[str]:
-        frozen: set[str] = set()
-        for name, stage, paths in self._assign({}, flat):
-            chosen = stage.frozen(flat)
-            if chosen and not chosen & paths:
-                raise ValueError(
-                    f"`freeze` in the group '{name}' matches only leaves of other groups, such as "
-                    f"{describe(min(chosen))}. Put `freeze` around `groups`."
-                )
-            frozen |= chosen & paths
-        return frozen
-
-    def _check(self, state: Any) -> None:
-        names = {str(pattern) for pattern in self.patterns}
-        if not isinstance(state, Mapping) or set(state) != names:
-            raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
-
-    def _assign(self, leaves: Leaves, flat: FlatTree) -> list[tuple[str, Stage, set[str]]]:
+    def _assign(self, leaves: Leaves, flat: FlatTree) -> list[set[str]]:
+        """Each group's paths. All of `leaves` must have a group."""
         free, assigned = set(flat.leaves), []
-        for pattern, stage in zip(self.patterns, self.stages, strict=True):
-            paths = pattern.select(flat) & free
-            if flat.leaves and not paths:
+        for pattern in self.patterns:
+            assigned.append(flat.cached(pattern.select) & free)
+            if flat.leaves and not assigned[-1]:
                 raise ValueError(
                     f"The group '{pattern}' takes no leaf, since earlier patterns took all that it "
                     f"matches. {near_paths(str(pattern), flat.leaves)} Move it up, or remove it."
                 )
-            free -= paths
-            assigned.append((str(pattern), stage, paths))
+            free -= assigned[-1]
         if orphans := sorted(free & leaves.keys()):
             raise ValueError(
                 f"No group takes {describe(orphans[0])}. {near_paths(orphans[0], orphans)} Add a "
@@ -99,18 +99,20 @@ class Groups(Stage):
         return assigned
 
 
-class Freeze(Stage):
-    inner: Stage
-    pattern: Pattern
+class Freeze(Wrapper):
+    mask: Mask
 
     def init(self, params: Leaves, flat: FlatTree) -> Any:
         return self.inner.init(params, flat)
 
-    def calls(self, state: Any) -> Any:
-        return self.inner.calls(state)
-
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         return self.inner.update(grads, state, context)
 
-    def frozen(self, flat: FlatTree) -> set[str]:
-        return self.pattern.select(flat) | self.inner.frozen(flat)
+    def frozen(self, paths: set[str], flat: FlatTree) -> set[str]:
+        chosen = flat.cached(self.mask.select)
+        if chosen and not chosen & paths:
+            raise ValueError(
+                "`freeze` in a group matches only leaves of other groups, such as "
+                f"{describe(min(chosen))}. Put `freeze` around `groups`."
+            )
+        return chosen & paths

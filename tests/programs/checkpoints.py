@@ -44,7 +44,9 @@ def load(folder, library, txs):
     target = {name: start(name, tx) for name, tx in txs.items()}
     if library == "flax":
         return serialization.from_bytes(target, (folder / "flax.msgpack").read_bytes())
-    return ocp.StandardCheckpointer().restore(folder / "orbax", target)
+    placed = ocp.checkpoint_utils.construct_restore_args(target)
+    some = ocp.args.PyTreeRestore(target, placed, partial_restore=True)
+    return ocp.PyTreeCheckpointer().restore(folder / "orbax", args=some)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,129 @@
+"""One update of a pipeline. Rules queue up, and run leaf by leaf when their result is needed."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.engine.columns import Column
+from gradxform.engine.leaf import Leaf, StoredSlots, Task, update_leaf
+from gradxform.engine.rule import Rule, Step
+from gradxform.engine.settings import holds_functions
+from gradxform.engine.stacks import matrix_axes, update_stacked
+from gradxform.engine.stage import Context, only
+from gradxform.engine.storage import Storage
+from gradxform.numerics import random
+from gradxform.numerics.formats import Stored
+from gradxform.trees.paths import FlatTree, Leaves, describe
+
+_update_leaf = jax.jit(update_leaf)  # traces each shape once, however many leaves have it
+
+
+class _Queued(NamedTuple):
+    rule: Rule
+    storage: Storage
+    steps: dict[str, Step]  # for each path that the rule takes
+    slots: dict[str, dict[str, Stored]]  # by name, then by path; updated in place
+
+    def task(self, path: str) -> Task:
+        stored = {name: slot[path] for name, slot in self.slots.items() if path in slot}
+        rule = self.rule.for_leaf(path).replace(mask=None)
+        return Task(rule, self.storage, self.steps[path], stored)
+
+    def keep(self, path: str, stored: StoredSlots) -> None:
+        for name, value in stored.items():
+            self.slots[name][path] = value
+
+
+class Run:
+    def __init__(self, grads: Leaves, state: Any, count: Any, context: Context) -> None:
+        self.state, self.count, self.context = state, count, context
+        self.active = {p: context.active_leaves[p] for p in grads if p in context.active_leaves}
+        self.grads = dict(grads)
+        self.queue: list[_Queued] = []
+        self.written: list[tuple[Column, dict[str, Stored]]] = []
+
+    def add(self, rule: Rule, storage: Storage, columns: list[Column]) -> Any:
+        """Queue a rule, and return what it prepared for the whole tree."""
+        if rule.needs_params and self.context.params is None:
+            raise ValueError(
+                f"{type(rule).__name__} needs the parameters: call `update(grads, state, params)`."
+            )
+        leaves = selected(rule, self.grads, self.context.flat)
+        slots = {c.name: c.read(self.state, leaves, self.context.flat) for c in columns}
+        self.written += [(column, slots[column.name]) for column in columns]
+
+        def incoming() -> list[jax.Array]:
+            self._flush()
+            return [self.grads[path] for path in leaves]
+
+        with self._explaining():
+            rule = rule._at(self.count)
+            seed = random.step_seed(self.count, vars(rule)["key"]) if "key" in vars(rule) else None
+            step = Step(self.count, rule.prepare(self.count, incoming), seed)
+        queued = _Queued(rule, storage, dict.fromkeys(leaves, step), slots)
+        if rule.stacked:
+            self._flush()
+            self._run_stacked(queued)
+        else:
+            self.queue.append(queued)
+        return step.shared
+
+    def finish(self) -> tuple[Leaves, dict[str, Any]]:
+        """The updates, and the state's new slot fields."""
+        self._flush()
+        fields: dict[str, Any] = {}
+        for column, stored in self.written:
+            fields |= column.write(self.state, stored)
+        return self.grads, fields
+
+    def _flush(self) -> None:
+        # The jit's cache would keep a function in a rule's settings alive, and its first trace.
+        rules = [queued.rule.replace(mask=None) for queued in self.queue]
+        update = update_leaf if holds_functions(tuple(rules)) else _update_leaf
+        for path in self.grads:
+            if mine := [queued for queued in self.queue if path in queued.steps]:
+                with self._explaining(path):
+                    grad, results = update([q.task(path) for q in mine], self._leaf(path))
+                self._advance(path, grad)
+                for queued, stored in zip(mine, results, strict=True):
+                    queued.keep(path, stored)
+        self.queue.clear()
+
+    def _run_stacked(self, queued: _Queued) -> None:
+        axes = matrix_axes(queued.rule, queued.steps, self.context.flat)
+        by_step = collections.defaultdict(list)
+        for path, step in queued.steps.items():
+            by_step[id(step)].append(path)
+        for paths in by_step.values():
+            work = [(queued.task(path), self._leaf(path), axes[path]) for path in paths]
+            for path, (grad, stored) in zip(paths, update_stacked(work), strict=True):
+                self._advance(path, grad)
+                queued.keep(path, stored)
+
+    def _leaf(self, path: str) -> Leaf:
+        param = (self.context.params or {}).get(path)
+        active = self.context.active_and(self.active.get(path))
+        return Leaf(self.grads[path], param, random.name_seed(path), active)
+
+    def _advance(self, path: str, grad: jax.Array) -> None:
+        self.grads[path] = jnp.where(self.active[path], grad, 0) if path in self.active else grad
+
+    @contextlib.contextmanager
+    def _explaining(self, path: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            if self.count is None:
+                error.add_note("This transform counts its steps: pass the state from its `init`.")
+            if path is not None:
+                error.add_note(f"This happened at {describe(path)}.")
+            raise
+
+
+def selected(rule: Rule, leaves: dict[str, Any], flat: FlatTree) -> Leaves:
+    """The leaves that a rule takes."""
+    return leaves if rule.mask is None else only(leaves, flat.cached(rule.mask.select))
