@@ -2,6 +2,7 @@
 
 from gradxform.engine.rule import Rule, Slot, Step
 from gradxform.flatness import sam, sharpness
+from gradxform.matrix_optimizers import muon, muon_matrices, scale_by_muon, scale_by_soap, soap
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.optimizers import (
     adadelta,
@@ -10,7 +11,6 @@ from gradxform.optimizers import (
     adamw,
     lion,
     momentum,
-    muon,
     nesterov,
     rmsprop,
     sgd,
@@ -23,14 +23,12 @@ from gradxform.transforms import (
     clip_by_global_norm,
     gradient_noise,
     l1_penalty,
-    muon_matrices,
     scale_by_adadelta,
     scale_by_adagrad,
     scale_by_adam,
     scale_by_learning_rate,
     scale_by_lion,
     scale_by_momentum,
-    scale_by_muon,
     scale_by_rms,
     weight_decay,
 )
@@ -80,9 +78,11 @@ __all__ = [
     "scale_by_momentum",
     "scale_by_muon",
     "scale_by_rms",
+    "scale_by_soap",
     "sgd",
     "shard_state",
     "sharpness",
     "skip_nonfinite",
+    "soap",
     "weight_decay",
 ]

@@ -4,7 +4,6 @@ In the equations `g` is the gradient, `p` the parameter, `lr` the learning rate 
 function of the step), and `t` counts updates from 1.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from gradxform import transforms as pieces
@@ -29,10 +28,10 @@ def sgd(
         direction = pieces.scale_by_momentum(
             momentum, nesterov, accumulator_dtype=accumulator_dtype
         )
-        return _descend(direction, learning_rate)
+        return descend(direction, learning_rate)
     if nesterov:
         raise ValueError("`nesterov=True` needs a `momentum`, such as 0.9.")
-    return _descend(pieces.chain(), learning_rate)
+    return descend(pieces.chain(), learning_rate)
 
 
 @transformation
@@ -74,7 +73,7 @@ def adagrad(
     -0.5
     """
     direction = pieces.scale_by_adagrad(initial_accumulator_value, eps, eps_in_sqrt)
-    return _descend(direction, learning_rate)
+    return descend(direction, learning_rate)
 
 
 @transformation
@@ -96,7 +95,7 @@ def adadelta(
     """
     penalty = pieces.chain()
     if weight_decay is not None:
-        penalty = _decayed(penalty, weight_decay, weight_decay_mask)
+        penalty = decayed(penalty, weight_decay, weight_decay_mask)
     direction = pieces.scale_by_adadelta(rho, eps)
     return pieces.chain(penalty, direction, pieces.scale_by_learning_rate(learning_rate))
 
@@ -159,7 +158,7 @@ def adam(
     direction = pieces.scale_by_adam(
         b1, b2, eps, nesterov, eps_hat, eps_root=eps_root, mu_dtype=mu_dtype
     )
-    return _descend(direction, learning_rate)
+    return descend(direction, learning_rate)
 
 
 @transformation
@@ -185,7 +184,7 @@ def adamw(
     direction = pieces.scale_by_adam(
         b1, b2, eps, nesterov, eps_hat, eps_root=eps_root, mu_dtype=mu_dtype
     )
-    return _descend(_decayed(direction, weight_decay, mask), learning_rate)
+    return descend(decayed(direction, weight_decay, mask), learning_rate)
 
 
 @transformation
@@ -207,44 +206,16 @@ def lion(
     -0.5
     """
     direction = pieces.scale_by_lion(b1, b2, mu_dtype)
-    return _descend(_decayed(direction, weight_decay, mask), learning_rate)
+    return descend(decayed(direction, weight_decay, mask), learning_rate)
 
 
-@transformation
-def muon(
-    learning_rate: ScalarOrSchedule,
-    beta: ScalarOrSchedule = 0.95,
-    weight_decay: ScalarOrSchedule = 0.0,
-    mask: Any = None,
-    matrices: Any = None,
-    axes: Mapping[Any, Any] | None = None,
-    b1: ScalarOrSchedule = 0.9,
-    b2: ScalarOrSchedule = 0.999,
-    eps: Scalar = 1e-8,
-) -> Any:
-    """Muon (Jordan et al., 2024) for hidden matrices and AdamW for the rest, at one learning rate.
-
-    An m by n matrix moves along its orthogonalized Nesterov momentum times `0.2 √max(m, n)`.
-    `matrices` is a pattern that replaces the default choice: 2-D leaves whose path names no
-    embedding, head, bias or scale. `axes={pattern: (inputs, outputs)}` adds leaves of any rank;
-    axes that it does not name stack separate matrices. `muon_matrices` shows the choice. `mask`
-    selects the leaves that decay, and `b1`, `b2` and `eps` are AdamW's.
-
-    >>> tx = gx.muon(1e-3, axes={"conv": ((0, 1, 2), 3)})
-    >>> tx.init({"conv": jnp.ones((3, 3, 8, 16)), "bias": jnp.ones(16)}).trace["conv"].shape
-    (3, 3, 8, 16)
-    """
-    direction = pieces.scale_by_muon(beta, matrices, axes, b1, b2, eps)
-    return _descend(_decayed(direction, weight_decay, mask), learning_rate)
-
-
-def _descend(direction: Transformation, learning_rate: ScalarOrSchedule) -> Transformation:
+def descend(direction: Transformation, learning_rate: ScalarOrSchedule) -> Transformation:
+    """A direction, then the learning rate."""
     check_annotated("learning_rate", learning_rate, Rate)
     return pieces.chain(direction, pieces.scale_by_learning_rate(learning_rate))
 
 
-def _decayed(
-    direction: Transformation, weight_decay: ScalarOrSchedule, mask: Any
-) -> Transformation:
+def decayed(direction: Transformation, weight_decay: ScalarOrSchedule, mask: Any) -> Transformation:
+    """A direction, then decoupled weight decay."""
     check_annotated("weight_decay", weight_decay, Rate)
     return pieces.chain(direction, pieces.weight_decay(weight_decay, mask))

@@ -1,6 +1,5 @@
 """The pieces that optimizers are made of, the regularizing transforms, and `chain`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +9,6 @@ from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage
 from gradxform.engine.transformation import as_stage, transformation
 from gradxform.numerics.arguments import (
-    Decay,
     NonNegative,
     Positive,
     Scalar,
@@ -22,10 +20,7 @@ from gradxform.rules.adam import ScaleByAdam
 from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
 from gradxform.rules.learning_rate import Scale, ScaleByLearningRate
 from gradxform.rules.momentum import ScaleByLion, ScaleByMomentum
-from gradxform.rules.muon import Orthogonalize
 from gradxform.rules.regularizers import ClipByGlobalNorm, GradientNoise, L1Penalty, WeightDecay
-from gradxform.trees.matrices import Matrices
-from gradxform.trees.paths import FlatTree, PyTree
 
 
 @transformation
@@ -161,43 +156,6 @@ def scale_by_lion(
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f"`mode` must be 'hard', 'smooth' or 'refined', but is {mode!r}.")
     return ScaleByLion(b1, b2, as_float_dtype(mu_dtype), mode, _or(smooth_beta, 1.0))
-
-
-@transformation
-def scale_by_muon(
-    beta: ScalarOrSchedule = 0.95,
-    matrices: Any = None,
-    axes: Mapping[Any, Any] | None = None,
-    b1: ScalarOrSchedule = 0.9,
-    b2: ScalarOrSchedule = 0.999,
-    eps: Scalar = 1e-8,
-) -> Stage:
-    """The direction of `muon`, without weight decay or the learning rate.
-
-    >>> state = gx.scale_by_muon().init({"bias": jnp.ones(4), "kernel": jnp.ones((4, 4))})
-    >>> state.trace["bias"], state.mu["kernel"]
-    (None, None)
-    """
-    check_annotated("beta", beta, Decay)
-    hidden = Matrices.of(matrices, axes)
-    rules = (
-        ScaleByMomentum(beta, nesterov=True, mask=hidden),
-        Orthogonalize(eps, mask=hidden),
-        ScaleByAdam(b1, b2, eps, nesterov=False, mask=hidden.others()),
-    )
-    return join(map(as_stage, rules))
-
-
-def muon_matrices(
-    params: PyTree, matrices: Any = None, axes: Mapping[Any, Any] | None = None
-) -> list[str]:
-    """The paths of the leaves that `muon`, given the same arguments, orthogonalizes.
-
-    >>> w = jnp.ones((4, 4))
-    >>> gx.muon_matrices({"embed": w, "mlp": {"kernel": w, "bias": w[0]}, "head": w})
-    ['mlp/kernel']
-    """
-    return sorted(Matrices.of(matrices, axes).select(FlatTree.of(params)))
 
 
 @transformation

@@ -28,6 +28,7 @@ OPTIMIZERS = {
     "adamw": lambda lr: gx.adamw(lr, nesterov=True, weight_decay=0.1),
     "lion": gx.lion,
     "muon": gx.muon,
+    "soap": gx.soap,
 }
 TRANSFORMS = OPTIMIZERS | {
     "weight_decay": gx.weight_decay,

@@ -55,7 +55,7 @@ def assert_sharded_like_parameters(state, shardings):
     for leaf in jax.tree.leaves(state):
         if leaf.shape == (1, 32):  # an 8-bit slot's scale for each column
             assert leaf.sharding.shard_shape(leaf.shape) == (1, 16)
-        elif leaf.ndim:
+        elif leaf.ndim in by_rank:
             assert leaf.sharding.is_equivalent_to(by_rank[leaf.ndim], leaf.ndim)
 
 
@@ -76,7 +76,7 @@ def test_on_a_mesh(name, kind):
             assert_sharded_like_parameters((first, state), shardings)
         assert_close(*jax.tree.map(np.float32, (new, expected)), atol=1e-5)
     program = run.lower(params, state, place(at(GRADS, 0))).compile().as_text()
-    assert name == "muon" or "all-gather" not in program
+    assert name in ("muon", "soap") or "all-gather" not in program
 
 
 @pytest.mark.parametrize("name", ["everything", "muon"])

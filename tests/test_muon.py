@@ -62,13 +62,13 @@ def test_matrices_get_nesterov_momentum_and_the_rest_adamw():
     new = scan(gx.muon(0.1, weight_decay=0.5), params, grads)[0]["dense"]
     assert_close(
         new["bias"],
-        scan(optax.adamw(0.1, weight_decay=0.5), params, grads)[0]["dense"]["bias"],
+        scan(optax.nadamw(0.1, b2=0.95, weight_decay=0.5), params, grads)[0]["dense"]["bias"],
         atol=1e-5,
     )
     p, a = np.asarray(params["dense"]["kernel"]), 0
     for g in np.asarray(grads["dense"]["kernel"]):
-        a = 0.95 * a + g
-        p = p - 0.1 * (direction(g + 0.95 * a) + 0.5 * p)
+        a = 0.9 * a + g
+        p = p - 0.1 * (direction(g + 0.9 * a) + 0.5 * p)
     assert_close(new["kernel"], p, atol=1e-3)
 
 

@@ -39,7 +39,7 @@ def test_clipping_keeps_the_direction_and_bounds_the_norm(grads):
 @quick
 @given(trees, st.sampled_from(sorted(OPTIMIZERS)))
 def test_a_leaf_moves_as_it_would_alone_and_never_uphill(grads, name):
-    tx = gx.muon(0.01, matrices=[]) if name == "muon" else OPTIMIZERS[name](0.01)
+    tx = OPTIMIZERS[name](0.01, **({"matrices": []} if name in ("muon", "soap") else {}))
     params = jax.tree.map(np.zeros_like, grads)
     updates, _ = tx.update(grads, tx.init(params), params)
     assert jax.tree.structure(updates) == jax.tree.structure(grads)

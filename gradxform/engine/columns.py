@@ -127,7 +127,7 @@ class Column:
     def _check_choice(self, data: FlatTree, flat: FlatTree, slots: Mapping[str, Slot]) -> None:
         """Tell how to continue a state that was saved under another choice of matrices."""
         mask = self.rule.mask
-        if not isinstance(mask, Matrices) or mask.inverted or self.rule.stacked:
+        if not isinstance(mask, Matrices) or mask.inverted or self.rule.slots[self.name].axes:
             return
         saved = {path for path, x in data.leaves.items() if hasattr(x, "shape")}
         if saved <= flat.leaves.keys() and not slots.keys() <= saved <= mask.select(flat):

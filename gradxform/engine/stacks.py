@@ -1,6 +1,7 @@
 """Running a rule on matrices of one shape together. A stack lives only inside a step."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,7 +12,8 @@ from jax import lax
 
 from gradxform.engine.leaf import Leaf, LiveSlots, StoredSlots, Task, apply, in_precision, widened
 from gradxform.engine.rule import Rule
-from gradxform.numerics import sharding, xla
+from gradxform.numerics import random, sharding, xla
+from gradxform.numerics.dtypes import is_smaller
 from gradxform.trees.layouts import Axes
 from gradxform.trees.matrices import Matrices
 from gradxform.trees.paths import FlatTree, describe
@@ -56,16 +58,17 @@ def update_stacked(work: list[tuple[Task, Leaf, Axes]]) -> list[tuple[jax.Array,
     axis = first.storage.axis
 
     @jax.jit
-    def run(arrays: Arrays) -> Arrays:
+    def run(seed: random.Seed, arrays: Arrays) -> Arrays:
         grad, slots, param = jax.tree.map(lambda x: _spread(x, axis), arrays)
-        rule, step = in_precision(first, leaf.seed, grad.dtype).values()
+        rule, step = in_precision(first, leaf.seed + seed, grad.dtype).values()
         grad = apply(rule, grad, slots, param, step) if grad.size else grad
         return jax.tree.map(_collect, (grad, slots, param), arrays)
 
-    def on_cpu(arrays: Arrays) -> Arrays:
-        is_large = arrays[0].size >= _LIMITS["cpu"]
-        always = xla.opaque_true(first.step.count)
-        return xla.run_if(always, run, arrays) if is_large else run(arrays)
+    def on_cpu(seed: random.Seed, arrays: Arrays) -> Arrays:
+        if is_smaller(arrays[0].shape, _LIMITS["cpu"]):
+            return run(seed, arrays)
+        # Inside a loop, large stacks take turns with one block of scratch memory.
+        return xla.run_if(xla.opaque_true(first.step.count), functools.partial(run, seed), arrays)
 
     # Replicas can share only what is in one stack, so they stack as accelerators do.
     outputs = lax.platform_dependent(
@@ -93,17 +96,19 @@ def _gather(slots: LiveSlots, leaf: Leaf, axes: Axes) -> Arrays:
     return as_matrices(grad, axes), values, as_matrices(param, axes) if rule.needs_params else None
 
 
-def _in_stacks(run: Callable[[Arrays], Arrays], inputs: list[Arrays], limit: int) -> list[Arrays]:
+def _in_stacks(run: Callable[..., Arrays], inputs: list[Arrays], limit: int) -> list[Arrays]:
     """`map(run, inputs)`, with one call for each stack of at most `limit` elements."""
     kinds: dict[Any, list[list[int]]] = collections.defaultdict(list)
     for index, (grad, _, _) in enumerate(inputs):
         stacks = kinds[grad.shape[1:], grad.dtype]
-        if not stacks or sum(inputs[i][0].size for i in stacks[-1]) + grad.size > limit:
+        count = len(grad) + sum(len(inputs[i][0]) for i in stacks[-1]) if stacks else 0
+        if not stacks or not is_smaller((count, *grad.shape[1:]), limit + 1):
             stacks.append([])
         stacks[-1].append(index)
     outputs: dict[int, Arrays] = {}
     for stack in (stack for stacks in kinds.values() for stack in stacks):
-        result = run(jax.tree.map(lambda *xs: jnp.concatenate(xs), *(inputs[i] for i in stack)))
+        arrays = jax.tree.map(lambda *xs: jnp.concatenate(xs), *(inputs[i] for i in stack))
+        result = run(random.name_seed(str(stack[0])), arrays)
         lengths = [len(inputs[index][0]) for index in stack]
         pieces = jax.tree.map(lambda x: lax.split(x, lengths), result)  # noqa: B023
         outputs |= zip(

@@ -1,4 +1,4 @@
-"""Orthogonalizing matrices with nothing but matrix products."""
+"""Operations on stacks of matrices."""
 
 import functools
 from typing import Any
@@ -17,6 +17,26 @@ _QUINTICS = (
     (3.34078, -2.4586, 0.49112),
     (2.33751, -1.67796, 0.40773),
 )
+
+
+def adjoint(x: Array) -> Array:
+    return x.conj().mT
+
+
+def identity_like(x: Array) -> Array:
+    return lax.expand_dims(jnp.eye(x.shape[-1], dtype=x.dtype), range(x.ndim - 2))
+
+
+def diagonal(x: Array) -> Array:
+    """The real diagonal of Hermitian matrices."""
+    return jnp.diagonal(x, axis1=-2, axis2=-1).real
+
+
+def unit_rms(x: Array, eps: Any) -> Array:
+    """Scale each matrix to a root mean square of 1. One that is all below `eps` fades to zero."""
+    x, largest = _over_largest(x, x.dtype)
+    rms = safe_sqrt(jnp.mean(abs_sq(x), (-2, -1), keepdims=True))
+    return x * (jnp.minimum(largest, eps) / eps / nonzero(rms)).astype(x.dtype)
 
 
 def orthogonalize(x: Array, eps: Any) -> Array:
@@ -44,17 +64,15 @@ def _iterate(x: Array, eps: Any, dtype: Any, on_gram: bool) -> Array:
     wide, full = x.shape[-2] <= x.shape[-1], x.dtype
 
     def gram_of(x: Array) -> Array:
-        return x @ x.conj().mT if wide else x.conj().mT @ x
+        return x @ adjoint(x) if wide else adjoint(x) @ x
 
     def times(factor: Array, x: Array) -> Array:
         return factor @ x if wide else x @ factor
 
-    x = clamp(x, float(jnp.finfo(full).max) / 16).astype(dtype)  # keeps `1 / largest` normal
-    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
-    x = x / nonzero(largest).astype(dtype)
+    x, largest = _over_largest(x, dtype)
     gram = gram_of(x)
     square = gram @ gram
-    identity = lax.expand_dims(jnp.eye(gram.shape[-1], dtype=full), range(x.ndim - 2))
+    identity = identity_like(gram).astype(full)
     # The largest singular value is at most ‖G²‖^¼, a far tighter bound than ‖x‖ itself.
     norm = safe_sqrt(jnp.sum(abs_sq(square.astype(full)), (-2, -1), keepdims=True))
     shrink = lax.rsqrt(nonzero(norm)).astype(full)
@@ -69,3 +87,10 @@ def _iterate(x: Array, eps: Any, dtype: Any, on_gram: bool) -> Array:
             gram = factor @ gram @ factor if on_gram else gram_of(x)
             square = gram @ gram
     return x.astype(full) * (jnp.minimum(largest.astype(norm.dtype), eps) / eps).astype(full)
+
+
+def _over_largest(x: Array, dtype: Any) -> tuple[Array, Array]:
+    """Each matrix in `dtype` over its largest magnitude, which makes squaring safe; and that."""
+    x = clamp(x, float(jnp.finfo(x.dtype).max) / 16).astype(dtype)  # keeps `1 / largest` normal
+    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
+    return x / nonzero(largest).astype(dtype), largest

@@ -14,7 +14,7 @@ RECIPES = {
     "centered": gx.rmsprop(0.01, centered=True, momentum=0.5),
     "adam": gx.adam(0.01),
     "lion": gx.lion(0.01),
-    "muon": gx.muon(0.01),
+    "muon": gx.muon(0.01, beta=0.95, b2=0.999, nesterov=False),  # that release's defaults
     "no_learning_rate": gx.chain(gx.scale_by_momentum(0.5), gx.scale_by_momentum(0.25)),
     "optax_stage": gx.chain(optax.trace(0.5), gx.sgd(0.01)),
     "groups": gx.groups({"*/bias": gx.sgd(0.01), "*": gx.momentum(0.01)}),

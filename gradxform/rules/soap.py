@@ -1,0 +1,149 @@
+"""SOAP: preconditioning a matrix's gradient in the eigenbases of two running factors.
+
+The momentum and the factors are kept in those bases, so a factor's diagonal holds its eigenvalues
+and a step needs only six matrix products. An axis too long for a factor keeps only that diagonal.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradxform.engine.rule import Rule, Slot, Slots, Step
+from gradxform.numerics.arguments import Decay, Positive
+from gradxform.numerics.elementwise import abs_sq, clamp, nonzero, safe_sqrt
+from gradxform.numerics.linalg import adjoint, diagonal, identity_like, unit_rms
+from gradxform.numerics.xla import run_if
+
+SIDES = {"left": -2, "right": -1}  # each factor, and its axis of the matrix
+
+# Chosen by `benchmarks/race`. A power of 0.5 would whiten the gradient exactly.
+POWER, DAMPING = 0.75, 0.03
+
+
+class InEigenbases(Rule):
+    """What both forms of SOAP share: the factors, their bases, and the refresh."""
+
+    b1: Decay
+    b2: Decay
+    eps: Positive
+    refresh_every: Any
+    max_factor_size: int
+    stacked = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        slots = {"rotated_mu": Slot()}
+        for side, axis in SIDES.items():
+            slots[side] = slots[f"{side}_basis"] = Slot(axes=(..., axis, axis), compress=False)
+        return slots
+
+    def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        slots = self.slots
+        for side, axis in SIDES.items():
+            if shape[axis] > self.max_factor_size:
+                slots[side] = Slot(nonnegative=True, axes=(..., axis), compress=False)
+                del slots[f"{side}_basis"]
+        return slots
+
+    def start(self, slots: Slots, step: Step) -> None:
+        for name in slots.keys() & {"left_basis", "right_basis"}:
+            slots[name] = jnp.where(step.count == 0, identity_like(slots[name]), slots[name])
+
+    def accumulate(self, slots: Slots, left: Array, right: Array) -> None:
+        """`L = b2 L + (1 - b2) A Aᵀ` and `R = b2 R + (1 - b2) Bᵀ B`, given `A` and `B`."""
+        for side, x in ("left", left), ("right", adjoint(right)):
+            gram = x @ adjoint(x) if f"{side}_basis" in slots else abs_sq(x).sum(-1)
+            slots[side] = self.b2 * slots[side] + (1 - self.b2) * gram
+
+    def refresh(self, slots: Slots, step: Step, find: Callable[[Array, Array], Array]) -> None:
+        """When it is due, move to the bases `find(factor, basis)`, with all that is held in them."""
+
+        def rebase(old: dict[str, Array]) -> dict[str, Array]:
+            new, turns = dict(old), {}
+            for side in SIDES:
+                if (name := f"{side}_basis") in old:
+                    factor, mean = old[side], diagonal(old[side]).mean(-1)[:, None, None]
+                    new[name] = find(factor / nonzero(mean).astype(factor.dtype), old[name])
+                    turns[name] = turn = adjoint(old[name]) @ new[name]
+                    new[side] = adjoint(turn) @ factor @ turn
+            return new | {"rotated_mu": rotate(old["rotated_mu"], turns)}
+
+        slots.update(run_if(step.count % self.refresh_every == 0, rebase, dict(slots)))
+
+
+class Soap(InEigenbases):
+    """Divide Nesterov momentum by a power of both factors' eigenvalues, and set its size.
+
+    Each factor sees the gradient whitened by the other, as in KL-Shampoo (Lin et al., 2025).
+    """
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        self.start(slots, step)
+        g = rotate(unit_rms(grad, self.eps), slots)
+        rows, columns = _eigenvalues(slots, g.dtype)
+        self.accumulate(slots, g * lax.rsqrt(columns), g * lax.rsqrt(rows))
+        slots["rotated_mu"] = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
+        ahead = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
+        rows, columns = _eigenvalues(slots, g.dtype)
+        direction = rotate_back(unit_rms(ahead * rows**-POWER * columns**-POWER, self.eps), slots)
+        self.refresh(slots, step, _sorted_power_iteration)
+        return 0.2 * direction  # the size of an AdamW step
+
+
+class PaperSoap(InEigenbases):
+    """Adam in the eigenbases, as Vyas et al. (2024) give it."""
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return super().slots | {"rotated_nu": Slot(nonnegative=True)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        def find(factor: Array, basis: Array) -> Array:
+            def eigenvectors() -> Array:
+                return jnp.linalg.eigh(factor)[1][..., ::-1]
+
+            return lax.cond(step.count == 0, eigenvectors, lambda: jnp.linalg.qr(basis @ factor)[0])
+
+        self.start(slots, step)
+        b1, b2, t = self.b1, self.b2, step.count + 1.0
+        grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # a factor sums its squares
+        g = rotate(grad, slots)
+        self.accumulate(slots, g, g)
+        slots["rotated_mu"] = b1 * slots["rotated_mu"] + (1 - b1) * g
+        self.refresh(slots, step, find)
+        slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(rotate(grad, slots))
+        m_hat, v_hat = slots["rotated_mu"] / (1 - b1**t), slots["rotated_nu"] / (1 - b2**t)
+        return rotate_back(m_hat / (safe_sqrt(v_hat) + self.eps), slots)
+
+
+def rotate(x: Array, bases: Slots) -> Array:
+    """`QLᵀ x QR`."""
+    x = adjoint(bases["left_basis"]) @ x if "left_basis" in bases else x
+    return x @ bases["right_basis"] if "right_basis" in bases else x
+
+
+def rotate_back(x: Array, bases: Slots) -> Array:
+    """`QL x QRᵀ`."""
+    return rotate(x, {name: adjoint(bases[name]) for name in bases if name.endswith("_basis")})
+
+
+def _eigenvalues(slots: Slots, dtype: Any) -> tuple[Array, Array]:
+    """Each factor's, over their mean and damped, shaped to broadcast along its axis."""
+
+    def relative(side: str) -> Array:
+        values = diagonal(slots[side]) if f"{side}_basis" in slots else slots[side]
+        values = jnp.maximum(values, 0)
+        return (values / nonzero(values.mean(-1, keepdims=True)) + DAMPING).astype(dtype)
+
+    return relative("left")[:, :, None], relative("right")[:, None, :]
+
+
+def _sorted_power_iteration(factor: Array, basis: Array) -> Array:
+    """One step of orthogonal iteration, the largest eigenvalues first."""
+    # Without the shift, rounding errors would choose the basis of a singular factor's null space.
+    image = basis @ (factor + DAMPING / 3 * identity_like(factor))
+    in_order = jax.vmap(lambda x, values: x[:, jnp.argsort(-values)])(image, diagonal(factor))
+    return jnp.linalg.qr(in_order)[0]

@@ -1,0 +1,103 @@
+"""SOAP against NumPy transcriptions that keep everything in the parameters' own basis."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from tests.support import all_updates, assert_close, descend, scan
+
+RNG = np.random.default_rng(0)
+either = pytest.mark.parametrize("paper", [False, True], ids=["default", "paper"])
+
+
+def paper_form(grads, every):
+    left = right = m = v = 0
+    for t, g in enumerate(grads, 1):
+        left, right = 0.9 * left + 0.1 * g @ g.T, 0.9 * right + 0.1 * g.T @ g
+        m = 0.9 * m + 0.1 * g
+        if t == 1:
+            ql, qr = (np.linalg.eigh(x)[1][:, ::-1] for x in (left, right))
+        elif (t - 1) % every == 0:
+            ql, qr = np.linalg.qr(left @ ql)[0], np.linalg.qr(right @ qr)[0]
+        v = 0.9 * v + 0.1 * (ql.T @ g @ qr) ** 2
+        yield ql @ (ql.T @ m @ qr / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.9**t)) + 1e-4)) @ qr.T
+
+
+def default_form(grads, every):
+    def unit(x):
+        return x / np.sqrt(np.mean(x**2))
+
+    def power(side, exponent):
+        values = np.diag(bases[side].T @ factors[side] @ bases[side])
+        return bases[side] * (values / (values.mean() or 1) + 0.03) ** exponent @ bases[side].T
+
+    m, bases = 0, [np.eye(n) for n in grads[0].shape]
+    factors = [0 * basis for basis in bases]
+    for t, g in enumerate(map(unit, grads)):
+        factors = [
+            0.9 * factors[0] + 0.1 * g @ power(1, -1) @ g.T,
+            0.9 * factors[1] + 0.1 * g.T @ power(0, -1) @ g,
+        ]
+        m = 0.9 * m + 0.1 * g
+        yield 0.2 * unit(power(0, -0.75) @ (0.9 * m + 0.1 * g) @ power(1, -0.75))
+        for side, (f, q) in enumerate(zip(factors, bases, strict=True)):
+            if t % every == 0:
+                q = q[:, np.argsort(-np.diag(q.T @ f @ q))]
+                bases[side] = np.linalg.qr(f @ q + 0.01 * np.trace(f) / len(f) * q)[0]
+
+
+@pytest.mark.parametrize(
+    ("paper", "form", "shape"), [(True, paper_form, (6, 6)), (False, default_form, (5, 8))]
+)
+def test_forty_steps_follow_the_equations(paper, form, shape):
+    grads = np.random.default_rng(0).normal(size=(40, *shape))
+    with jax.enable_x64():
+        ours = all_updates(gx.scale_by_soap(eps=1e-4, refresh_every=4, paper=paper), grads)
+    assert_close(ours, np.array(list(form(grads, 4))), atol=1e-7)
+
+
+@either
+def test_zero_low_rank_and_huge_gradients_give_finite_steps_that_fade(paper):
+    tx, noise = gx.scale_by_soap(paper=paper), RNG.normal(size=(600, 8, 12))
+    rank_one = noise[:, :, :1] * noise[0, 0]
+    stopping = noise * (np.arange(600) < 20)[:, None, None]
+    cases = np.float32(
+        [0 * noise, stopping, rank_one, 1e-30 * noise, 1e30 * noise, 3e38 * np.sign(noise)]
+    )
+    zero, stopped, *rest = (np.abs(all_updates(tx, grads)) for grads in cases)
+    assert not zero.any() and stopped[-1].max() < 1e-6 and np.max(rest) < 30
+    assert rest[-1][-1].mean() > 0.05
+
+
+@either
+def test_convolutions_and_stacked_layers_step_as_their_matrices(paper):
+    conv, stack = (
+        np.float32(RNG.normal(size=(5, 2, 2, 2, 8))),
+        np.float32(RNG.normal(size=(5, 2, 8, 8))),
+    )
+    named = {"conv": conv, "stack": stack}
+    plain = {"conv": conv.reshape(5, 8, 8), "a": stack[:, 0], "b": stack[:, 1]}
+
+    def run(grads, axes):
+        tx = gx.soap(1.0, eps=1e-3, axes=axes, paper=paper)
+        return scan(tx, jax.tree.map(lambda g: 0 * g[0], grads), grads)[0]
+
+    new, flat = run(named, {"conv": ((0, 1, 2), 3), "stack": (1, 2)}), run(plain, None)
+    assert_close(new["conv"].reshape(8, 8), flat["conv"], atol=2e-3)
+    assert_close(new["stack"], np.stack([flat["a"], flat["b"]]), atol=2e-3)
+
+
+@either
+def test_a_long_axis_gets_no_factor_and_still_trains(paper):
+    state = jax.eval_shape(gx.soap(0.1, paper=paper).init, jnp.ones((16, 50_000)))
+    assert optax.tree.size(state) < 2.2 * 16 * 50_000
+    target, tx = (
+        np.float32(RNG.normal(size=(4, 12))),
+        gx.soap(optax.linear_schedule(0.3, 0, 100), max_factor_size=8, paper=paper),
+    )
+    assert_close(
+        descend(tx, lambda w: jnp.sum((w - target) ** 2), 0 * target, 100), target, atol=0.05
+    )
