@@ -35,6 +35,7 @@ from gradxform.transforms import (
 from gradxform.trees.norm import global_norm
 from gradxform.updates import apply_updates
 from gradxform.wrappers.accumulation import accumulate
+from gradxform.wrappers.averaging import average, eval_params, schedule_free
 from gradxform.wrappers.guard import skip_nonfinite
 from gradxform.wrappers.selection import freeze, groups
 from gradxform.wrappers.storage import compress, offload, shard_state
@@ -50,10 +51,12 @@ __all__ = [
     "adam",
     "adamw",
     "apply_updates",
+    "average",
     "chain",
     "clip_by_global_norm",
     "compress",
     "early_stopping",
+    "eval_params",
     "freeze",
     "global_norm",
     "gradient_noise",
@@ -79,6 +82,7 @@ __all__ = [
     "scale_by_muon",
     "scale_by_rms",
     "scale_by_soap",
+    "schedule_free",
     "sgd",
     "shard_state",
     "sharpness",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gradxform.engine.foreign import OptaxState
 from gradxform.engine.state import State
+from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 from gradxform.wrappers.guard import GuardState
 
 
@@ -45,6 +46,8 @@ def _report(state: Any) -> dict[str, Any]:
         return inner | {
             "skipped_steps": _unbox(state.skipped_steps) + inner.get("skipped_steps", 0)
         }
+    if isinstance(state, AverageState | ScheduleFreeState):
+        return _report(state.inner)
     if isinstance(state, Mapping):
         groups = {name: report for name, part in state.items() if (report := _report(part))}
         return _summarize(groups) if groups else {}

@@ -39,6 +39,8 @@ TRANSFORMS = OPTIMIZERS | {
     "groups": lambda lr: gx.groups({"*/bias": gx.sgd(lr), "*": gx.adam(lr)}),
     "freeze": lambda lr: gx.freeze(gx.adamw(lr), "*/bias"),
     "accumulate": lambda lr: gx.accumulate(gx.momentum(lr), 2),
+    "average": lambda lr: gx.average(gx.momentum(lr), 0.9),
+    "schedule_free": lambda lr: gx.schedule_free(gx.adamw(lr, b1=0.0)),
     "skip_nonfinite": lambda lr: gx.skip_nonfinite(gx.adam(lr)),
 }
 COMPRESSED = {

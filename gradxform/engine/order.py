@@ -23,7 +23,11 @@ def routes(stages: Iterable[Stage], flat: FlatTree | None) -> dict[str, Route]:
 
 def stepped(found: dict[str, Route]) -> set[str]:
     """The leaves whose result is a step, or may be one, and no longer a gradient."""
-    return {path for path, route in found.items() if any(role != "penalty" for role, _ in route)}
+    return {
+        path
+        for path, route in found.items()
+        if any(role in (*_FLIPS, "unknown") for role, _ in route)
+    }
 
 
 def check_order(found: dict[str, Route]) -> None:

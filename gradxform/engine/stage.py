@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import zero_beside
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves
-
-T = TypeVar("T")
 
 # What a stage does to a leaf's gradient. A negation is a bare change of sign, as for ascent.
 # "weights" marks a stage that follows the parameters, and so must make the final step.
@@ -114,10 +112,10 @@ class Wrapper(Stage):
     """A stage around one other. Its state has an `inner` field, or is the inner stage's own."""
 
     inner: Stage
-    fields = None  # type: tuple[str, ...] | None
+    fields: ClassVar[tuple[str, ...]] = ()
 
     def children(self, state: Any) -> list[tuple[Stage, Any]]:
-        if state is None or self.fields is None:
+        if state is None or not self.fields:
             return [(self.inner, state)]
         check_state_type(state, self.fields)
         return [(self.inner, state.inner)]
@@ -134,7 +132,7 @@ def walk(stage: Stage, flat: FlatTree | None, state: Any = None) -> list[Part]:
     return list(visit(Part(stage, {""} if flat is None else set(flat.leaves), state)))
 
 
-def find(tree: Any, kind: type[T]) -> Iterator[T]:
+def find(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
     """The outermost nodes of one type within a stage, a state or any other pytree."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return (node for node in nodes if isinstance(node, kind))

@@ -59,7 +59,7 @@ class InEigenbases(Rule):
             slots[side] = self.b2 * slots[side] + (1 - self.b2) * gram
 
     def refresh(self, slots: Slots, step: Step, find: Callable[[Array, Array], Array]) -> None:
-        """When it is due, move to the bases `find(factor, basis)`, with all that is held in them."""
+        """When due, move to the bases `find(factor, basis)`, with all that is held in them."""
 
         def rebase(old: dict[str, Array]) -> dict[str, Array]:
             new, turns = dict(old), {}

@@ -13,6 +13,7 @@ from gradxform.study.broadcasts import check_broadcasts
 from gradxform.study.divergence import has_broken
 from gradxform.study.resampling import shuffle
 from gradxform.study.trees import take
+from gradxform.wrappers.averaging import eval_params
 
 
 class Run(NamedTuple):
@@ -31,6 +32,11 @@ class Run(NamedTuple):
     epochs: jax.Array
     active: jax.Array
     broken: jax.Array
+
+    @property
+    def model(self) -> Any:
+        """The parameters to evaluate and to return: the optimizer's average, if it keeps one."""
+        return optax.tree.cast_like(eval_params(self.optimizer_state, self.params), self.params)
 
 
 class Loop(NamedTuple):
@@ -74,7 +80,7 @@ class Loop(NamedTuple):
             if stopping is not None:
                 # Some losses stay finite on broken parameters, which must never be kept.
                 loss = jnp.where(active, losses[1], jnp.nan)
-                stopping = self.stopper.update(stopping, loss, (run.params, run.state))
+                stopping = self.stopper.update(stopping, loss, (run.model, run.state))
                 active &= ~stopping.should_stop
             return run._replace(stopping=stopping, active=active, broken=broken), losses
 
@@ -114,11 +120,11 @@ class Loop(NamedTuple):
 
     def evaluate(self, run: Run, examples: Examples) -> jax.Array:
         """Return the weighted mean loss in evaluation mode, with the same keys at every epoch."""
-        loss_key = jax.random.fold_in(run.key, 0)
+        loss_key, model = jax.random.fold_in(run.key, 0), run.model
 
         def step(sums: Any, batch: Any, shares: jax.Array, index: jax.Array) -> Any:
             key = jax.random.fold_in(loss_key, index)
-            loss, _ = self.weighted_loss(run.params, run.state, batch, shares, key, training=False)
+            loss, _ = self.weighted_loss(model, run.state, batch, shares, key, training=False)
             return _add_compensated(sums, jnp.array([loss, shares.sum()], float))
 
         order = jnp.arange(examples.size)

@@ -50,6 +50,7 @@ class Fit(Judged):
 
     Attributes:
         params: The parameters with the lowest validation loss; without validation data, the last.
+            Under `average` or `schedule_free`, these and the losses are those of `eval_params`.
         state: The model state that goes with `params`.
         history: The losses after each epoch.
         best_epoch: The epoch of `params`, counted from 1; 0 if no validation loss was finite.
@@ -206,6 +207,6 @@ def _summarize(run: Run, losses: jax.Array, first_loss: jax.Array) -> Fit:
     diverged = blew_up | run.broken | ~all_finite(last)
     history = History(*losses.T)
     if run.stopping is None:
-        return Fit(run.params, run.state, history, run.epochs, run.epochs, diverged)
+        return Fit(run.model, run.state, history, run.epochs, run.epochs, diverged)
     params, state = run.stopping.best_params
     return Fit(params, state, history, run.stopping.best_count, run.epochs, diverged)

@@ -1,0 +1,203 @@
+"""Weights for evaluation, kept in float32 beside the weights that train."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
+from gradxform.engine.stage import Context, Role, Stage, Wrapper, find, new_counter, zero_unless
+from gradxform.engine.transformation import as_stage, transformation
+from gradxform.numerics.arguments import Decay, Scalar, ScalarOrSchedule, check_number
+from gradxform.numerics.dtypes import widen, working_dtype
+from gradxform.numerics.elementwise import nonzero
+from gradxform.numerics.sharding import sharded_like
+from gradxform.trees.checks import check_state_type
+from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, is_hole
+
+
+@transformation
+def average(tx: Any, decay: ScalarOrSchedule) -> Stage:
+    """Train as `tx` does, and keep an exponential average of the weights for `eval_params`.
+
+    The average is corrected for its start, and advances once for each real step.
+
+    >>> tx, weight = gx.average(gx.sgd(1.0), decay=0.5), 0.0
+    >>> state = tx.init(weight)
+    >>> for grad in (3.0, 3.0):
+    ...     update, state = tx.update(grad, state, weight)
+    ...     weight += update
+    >>> float(weight), round(float(gx.eval_params(state, weight)), 5)
+    (-6.0, -5.0)
+    """
+    return Average(as_stage(tx), Pipeline.of(Smooth(decay)))
+
+
+@transformation
+def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
+    """Replace the decay of a learning rate by averaging (Defazio et al., 2024).
+
+    `tx` moves a sequence `z`, whose mean `x` is what `eval_params` returns. The parameters, where
+    gradients are taken, are `beta x + (1 - beta) z`. Give `tx` a warm-up, and no momentum.
+
+    >>> tx = gx.schedule_free(gx.adamw(0.1, b1=0.0))
+    >>> round(float(tx.update(5.0, tx.init(0.0), 0.0)[0]), 5)
+    -0.1
+    """
+    check_number("beta", beta, "[0, 1]")
+    if not _rates(inner := as_stage(tx)):
+        raise TypeError(
+            "`schedule_free` weights its mean by the learning rate, which it cannot read from "
+            "this transform. Use a gradxform optimizer, or end with `gx.scale_by_learning_rate`."
+        )
+    return ScheduleFree(inner, Pipeline.of(Interpolate(beta, 1.0)))
+
+
+def eval_params(state: Any, params: PyTree) -> PyTree:
+    """The weights to evaluate: those of `average` or `schedule_free`, in float32, or `params`.
+
+    >>> gx.eval_params(gx.adam().init(2.0), 2.0)
+    2.0
+    """
+    flat, weights = FlatTree.of(params), {}
+    for found in find(state, (AverageState, ScheduleFreeState)):
+        for path, x in FlatTree.of(found.weights.average).leaves.items():
+            if is_hole(x):
+                continue
+            if path not in flat.leaves or jnp.shape(flat.leaves[path]) != x.shape:
+                raise ValueError(
+                    f"The state averages {describe(path)} of shape {x.shape}, which `params` "
+                    "lacks. Pass the parameters that the optimizer trains."
+                )
+            weights[path] = _beside(x, flat.leaves[path])
+    return flat.build(flat.leaves | weights) if weights else params
+
+
+class AverageState(NamedTuple):
+    weights: Any
+    inner: Any
+
+
+class ScheduleFreeState(NamedTuple):
+    """`weight_sum` adds up the squares of `max_rate`, the largest learning rate so far."""
+
+    max_rate: jax.Array
+    weight_sum: jax.Array
+    weights: Any
+    inner: Any
+
+
+class Smooth(Rule):
+    """Average the parameters as they will be after this step."""
+
+    decay: Decay
+    slots = {"average": Slot(compress=False)}
+    needs_params = True
+
+    def prepare(self, count: jax.Array, grads: Gradients) -> Any:
+        return (1 - self.decay) / (1 - self.decay ** (count + 1.0))
+
+    def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
+        slots["average"] += step.shared * (param + grad - slots["average"])
+        return grad
+
+
+class Interpolate(Rule):
+    """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
+
+    beta: Scalar
+    share: Scalar
+    slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
+    needs_params = True
+
+    def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
+        # Weights may have been loaded after `init`, so the first step starts from the parameters.
+        z, x = (jnp.where(step.count == 0, param, slots[name]) for name in ("z", "average"))
+        slots["z"] = z + grad
+        slots["average"] = x + self.share * (slots["z"] - x)
+        return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
+
+
+class Tracking(Wrapper):
+    """A wrapper whose own rule follows each real step of the stage inside."""
+
+    tracker: Pipeline
+
+    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
+        yield "weights", type(self).__name__, paths
+
+    def start(self, params: Leaves, flat: FlatTree) -> Any:
+        """The tracker's first state, with the parameters in each slot."""
+
+        def copy(column: Any, leaves: Leaves) -> Any:
+            slot = column.rule.slots[column.name]
+            return {path: column.storage.pack(slot, widen(x), flat) for path, x in leaves.items()}
+
+        return self.tracker.build(params, flat, copy)
+
+    def step(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any, Context]:
+        """The inner updates for all leaves, the inner state, and the tracker's context."""
+        check_state_type(state, self.fields)
+        if not context.is_last:
+            raise ValueError(
+                "A transform after `average` or `schedule_free` would change the step that it has "
+                "followed. Put the wrapper around the whole chain."
+            )
+        updates, inner = self.inner.update(grads, state.inner, context)
+        idle = {p: jnp.zeros_like(x) for p, x in (context.params or {}).items() if p not in updates}
+        stepped = self.inner.steps(inner) != self.inner.steps(state.inner)
+        return updates | idle, inner, Context(context.flat, context.params, active=stepped)
+
+
+class Average(Tracking):
+    fields = AverageState._fields
+
+    def init(self, params: Leaves, flat: FlatTree) -> AverageState:
+        return AverageState(self.start(params, flat), self.inner.init(params, flat))
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AverageState]:
+        updates, inner, tracking = self.step(grads, state, context)
+        updates, weights = self.tracker.update(updates, state.weights, tracking)
+        return updates, AverageState(weights, inner)
+
+
+class ScheduleFree(Tracking):
+    fields = ScheduleFreeState._fields
+
+    def init(self, params: Leaves, flat: FlatTree) -> ScheduleFreeState:
+        dtype = jnp.finfo(working_dtype(*params.values())).dtype
+        zeros = [new_counter(params, flat, dtype) for _ in range(2)]
+        return ScheduleFreeState(
+            zeros[0], zeros[1], self.start(params, flat), self.inner.init(params, flat)
+        )
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
+        updates, inner, tracking = self.step(grads, state, context)
+        # The next step's rate, as optax has it: a warm-up from zero still weights its first step.
+        count = self.inner.steps(inner)
+        rates = [
+            r._at(count).prepare(count, list) * context.rate_factor for r in _rates(self.inner)
+        ]
+        max_rate = tracking.commit(
+            functools.reduce(jnp.maximum, rates, state.max_rate), state.max_rate
+        )
+        weight_sum = tracking.commit(state.weight_sum + max_rate**2, state.weight_sum)
+        rule = self.tracker.rules[0].replace(share=max_rate**2 / nonzero(weight_sum))
+        updates, weights = self.tracker.replace(rules=(rule,)).update(
+            updates, state.weights, tracking
+        )
+        return zero_unless(tracking.active, updates), ScheduleFreeState(
+            max_rate, weight_sum, weights, inner
+        )
+
+
+def _rates(stage: Stage) -> list[Rule]:
+    return [rule for rule in find(stage, Rule) if rule.role == "learning_rate"]
+
+
+def _beside(x: jax.Array, param: Any) -> jax.Array:
+    """A copy on the device, since the caller may go on to donate the state."""
+    return sharded_like(jnp.copy(jax.device_put(x, jax.memory.Space.Device)), param)

@@ -1,0 +1,103 @@
+"""`average`, `schedule_free` and `eval_params`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from gradxform import study
+from tests.support import assert_close, assert_same, scan, tree
+
+PARAMS, GRADS = tree(0), tree(1, steps=(12,))
+WARM_UP = optax.linear_schedule(0.0, 0.1, 5)
+
+
+@pytest.mark.parametrize(
+    ("tx", "every"),
+    [
+        (gx.average(gx.sgd(1.0), 0.75), 1),
+        (gx.average(gx.accumulate(optax.sgd(1.0), 3), 0.75), 3),
+        (gx.accumulate(gx.average(gx.sgd(1.0), 0.75), 3), 3),
+        (optax.MultiSteps(gx.compress(gx.offload(gx.average(gx.sgd(1.0), 0.75)), 8), 1), 1),
+        (
+            optax.chain(
+                optax.identity(), gx.skip_nonfinite(gx.groups({"*": gx.average(gx.sgd(1.0), 0.75)}))
+            ),
+            1,
+        ),
+    ],
+)
+def test_the_average_is_over_the_weights_after_each_real_step(tx, every):
+    start, grads = PARAMS["dense"]["kernel"], np.asarray(GRADS["dense"]["kernel"])
+    path = start - grads.reshape(-1, every, 16, 32).mean(1).cumsum(0)
+    new, state = scan(tx, start, grads)
+    assert_close(new, path[-1], atol=1e-5)
+    expected = np.average(path, 0, 0.75 ** np.arange(len(path))[::-1])
+    assert_close(gx.eval_params(state, new), expected, atol=1e-5)
+    assert gx.metrics(state)["step"] == len(path)
+
+
+@pytest.mark.parametrize("lr_scale", [1.0, 0.5])
+def test_schedule_free_gives_optaxs_numbers(lr_scale):
+    def rate(count):
+        return lr_scale * WARM_UP(count)
+
+    theirs = optax.contrib.schedule_free(optax.adamw(rate, b1=0.0, b2=0.875), rate, b1=0.8)
+    ours = gx.schedule_free(gx.adamw(WARM_UP, b1=0.0, b2=0.875), beta=0.8)
+    expected, their_state = scan(theirs, PARAMS, GRADS)
+    new, state = scan(ours, PARAMS, GRADS, lr_scale=np.full(12, lr_scale))
+    assert_close(new, expected, atol=1e-5)
+    average = optax.contrib.schedule_free_eval_params(their_state, expected)
+    assert_close(gx.eval_params(state, new), average, atol=1e-5)
+
+
+def test_schedule_free_waits_for_the_accumulator():
+    means = jax.tree.map(lambda g: g.reshape(4, 3, *g.shape[1:]).mean(1), GRADS)
+    expected = scan(optax.contrib.schedule_free(optax.sgd(WARM_UP), WARM_UP), PARAMS, means)[0]
+    assert_close(
+        scan(gx.schedule_free(gx.accumulate(gx.sgd(WARM_UP), 3)), PARAMS, GRADS)[0], expected
+    )
+
+
+def test_bfloat16_weights_do_not_blur_the_average():
+    start, tx = jnp.full(512, 1.5, jnp.bfloat16), gx.schedule_free(gx.sgd(1e-4))
+    new, state = scan(tx, start, jnp.ones((400, 512)))
+    assert_close(gx.eval_params(state, new), 1.5 - 1e-4 * 200.5, atol=2.0**-7 / 100, rtol=0)
+
+
+def test_frozen_leaves_and_states_with_no_average_give_the_parameters():
+    new, state = scan(gx.freeze(gx.average(gx.sgd(1.0), 0.9), "*/bias"), PARAMS, GRADS)
+    assert_same(gx.eval_params(state, new)["dense"]["bias"], PARAMS["dense"]["bias"])
+    assert gx.eval_params(optax.adam(0.1).init(PARAMS), PARAMS) is PARAMS
+
+
+@pytest.mark.parametrize("chain", [gx.chain, optax.chain])
+def test_nothing_may_change_the_step_afterwards(chain):
+    with pytest.raises(ValueError, match="around the whole"):
+        scan(chain(gx.average(gx.sgd(1.0), 0.9), optax.scale(0.5)), PARAMS, GRADS)
+
+
+def test_schedule_free_needs_a_rate_that_it_can_read():
+    with pytest.raises(TypeError, match="scale_by_learning_rate"):
+        gx.schedule_free(optax.sgd(0.1))
+
+
+@pytest.mark.parametrize("validation", [None, jnp.zeros(2)])
+def test_fit_validates_and_returns_the_evaluation_weights(validation):
+    """At this rate the weight flips between 1 and -1, and its average tends to the minimum."""
+    tx = gx.average(gx.sgd(1.0), 0.99)
+    run = study.fit(
+        lambda w, x, *_: (w - x) ** 2,
+        1.0,
+        tx,
+        jnp.zeros(2),
+        validation=validation,
+        epochs=10,
+        batch_size=1,
+        key=0,
+        progress=False,
+    )
+    assert_close(run.params, 0.01 / 1.99, atol=1e-5)
+    assert run.history.train_loss.max() < 1e-4
