@@ -6,6 +6,7 @@ from gradxform.matrix_optimizers import muon, muon_matrices, scale_by_muon, scal
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.optimizers import (
     adadelta,
+    adafactor,
     adagrad,
     adam,
     adamw,
@@ -24,6 +25,7 @@ from gradxform.transforms import (
     gradient_noise,
     l1_penalty,
     scale_by_adadelta,
+    scale_by_adafactor,
     scale_by_adagrad,
     scale_by_adam,
     scale_by_learning_rate,
@@ -47,6 +49,7 @@ __all__ = [
     "abs_sq",
     "accumulate",
     "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamw",
@@ -74,6 +77,7 @@ __all__ = [
     "safe_sqrt",
     "sam",
     "scale_by_adadelta",
+    "scale_by_adafactor",
     "scale_by_adagrad",
     "scale_by_adam",
     "scale_by_learning_rate",

@@ -6,9 +6,18 @@ function of the step), and `t` counts updates from 1.
 
 from typing import Any
 
+import jax.numpy as jnp
+
 from gradxform import transforms as pieces
 from gradxform.engine.transformation import Transformation, transformation
-from gradxform.numerics.arguments import Rate, Scalar, ScalarOrSchedule, check_annotated
+from gradxform.numerics.arguments import (
+    Rate,
+    Scalar,
+    ScalarOrSchedule,
+    as_float_dtype,
+    check_annotated,
+)
+from gradxform.rules.adafactor import ClipByRms, ScaleByParameterRms, Shrink, SmoothSteps
 
 
 @transformation
@@ -207,6 +216,48 @@ def lion(
     """
     direction = pieces.scale_by_lion(b1, b2, mu_dtype)
     return descend(decayed(direction, weight_decay, mask), learning_rate)
+
+
+@transformation
+def adafactor(
+    learning_rate: ScalarOrSchedule | None = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: Scalar = 0.8,
+    decay_offset: Scalar = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: Scalar | None = 1.0,
+    momentum: ScalarOrSchedule | None = None,
+    dtype_momentum: Any = jnp.float32,
+    weight_decay_rate: ScalarOrSchedule | None = None,
+    eps: Scalar = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: Any = None,
+) -> Any:
+    """Adafactor (Shazeer and Stern, 2018): RMSProp with a mean square for each row and column.
+
+    The mean's decay is `1 - t^-decay_rate`, with `t` counted from `decay_offset`. The direction is
+    clipped to a root mean square of `clipping_threshold`, and multiplied by `lr` (1 if there is
+    none) and by the leaf's own root mean square. `momentum` averages the steps, and then
+    `p -= weight_decay_rate p`. The arguments and the numbers are optax's.
+
+    >>> tx = gx.adafactor(0.125)
+    >>> float(tx.update(30.0, tx.init(4.0), 4.0)[0])
+    -0.5
+    """
+    check_annotated("multiply_by_parameter_scale", multiply_by_parameter_scale, bool)
+    steps: list[Any] = [
+        pieces.scale_by_adafactor(min_dim_size_to_factor, decay_rate, decay_offset, eps, factored)
+    ]
+    if clipping_threshold is not None:
+        steps.append(ClipByRms(clipping_threshold))
+    steps.append(sgd(1.0 if learning_rate is None else learning_rate))
+    if multiply_by_parameter_scale:
+        steps.append(ScaleByParameterRms())
+    if momentum is not None:
+        steps.append(SmoothSteps(momentum, as_float_dtype(dtype_momentum)))
+    if weight_decay_rate is not None:
+        steps.append(Shrink(weight_decay_rate, mask=weight_decay_mask))
+    return pieces.chain(*steps)
 
 
 def descend(direction: Transformation, learning_rate: ScalarOrSchedule) -> Transformation:

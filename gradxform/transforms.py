@@ -15,7 +15,9 @@ from gradxform.numerics.arguments import (
     ScalarOrSchedule,
     as_float_dtype,
     check_annotated,
+    check_count,
 )
+from gradxform.rules.adafactor import ScaleByFactoredRms
 from gradxform.rules.adam import ScaleByAdam
 from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
 from gradxform.rules.learning_rate import Scale, ScaleByLearningRate
@@ -156,6 +158,24 @@ def scale_by_lion(
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f"`mode` must be 'hard', 'smooth' or 'refined', but is {mode!r}.")
     return ScaleByLion(b1, b2, as_float_dtype(mu_dtype), mode, _or(smooth_beta, 1.0))
+
+
+@transformation
+def scale_by_adafactor(
+    min_dim_size_to_factor: int = 128,
+    decay_rate: Scalar = 0.8,
+    decay_offset: Scalar = 0,
+    eps: Scalar = 1e-30,
+    factored: bool = True,
+) -> Rule:
+    """The direction of `adafactor`, before its clipping, scaling, momentum and decay.
+
+    >>> state = gx.scale_by_adafactor().init(jnp.ones((128, 512)))
+    >>> state.v_row.shape, state.v_col.shape, state.v
+    ((128,), (512,), None)
+    """
+    check_count("min_dim_size_to_factor", min_dim_size_to_factor, minimum=0)
+    return ScaleByFactoredRms(decay_rate, decay_offset, eps, factored, min_dim_size_to_factor)
 
 
 @transformation

@@ -26,6 +26,7 @@ OPTIMIZERS = {
     "centered": lambda lr: gx.rmsprop(lr, centered=True, momentum=0.5),
     "adam": gx.adam,
     "adamw": lambda lr: gx.adamw(lr, nesterov=True, weight_decay=0.1),
+    "adafactor": lambda lr: gx.adafactor(lr, min_dim_size_to_factor=16),
     "lion": gx.lion,
     "muon": gx.muon,
     "soap": gx.soap,

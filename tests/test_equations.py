@@ -172,6 +172,40 @@ def test_agrees_with_optax(ours, theirs, dtype):
     assert_close(scan(ours, params, grads)[0], scan(theirs, params, grads)[0], 1e-9, 1e-9)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"learning_rate": 0.01, "min_dim_size_to_factor": 4, "clipping_threshold": 0.5},
+        {
+            "learning_rate": decaying,
+            "min_dim_size_to_factor": 4,
+            "momentum": 0.9,
+            "weight_decay_rate": 0.01,
+            "weight_decay_mask": matrices,
+        },
+        {
+            "learning_rate": 0.01,
+            "factored": False,
+            "multiply_by_parameter_scale": False,
+            "clipping_threshold": None,
+        },
+    ],
+)
+def test_adafactor_agrees_with_optax(settings):
+    """optax computes the decay in float32."""
+    rng, shapes = np.random.default_rng(0), [(3,), (8, 5), (6, 6), (2, 4, 9), (7, 2, 7)]
+    params, grads = ([rng.normal(size=(*n, *shape)) for shape in shapes] for n in ((), (10,)))
+    ours, theirs = (scan(lib.adafactor(**settings), params, grads)[0] for lib in (gx, optax))
+    assert_close(ours, theirs)
+
+
+def test_adafactor_needs_about_four_bytes_for_each_bfloat16_parameter():
+    params = jax.ShapeDtypeStruct((1024, 4096), jnp.bfloat16)
+    arrays = jax.tree.leaves((params, params, jax.eval_shape(gx.adafactor().init, params)))
+    assert sum(x.size * x.dtype.itemsize for x in arrays) < 4.01 * params.size
+
+
 def test_adadelta_agrees_with_optax_on_real_numbers():
     """optax's squares a complex gradient, not its magnitude. The contracts cover complex input."""
     test_agrees_with_optax(gx.adadelta(), optax.adadelta(1.0), np.float64)

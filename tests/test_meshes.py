@@ -55,6 +55,8 @@ def assert_sharded_like_parameters(state, shardings):
     for leaf in jax.tree.leaves(state):
         if leaf.shape == (1, 32):  # an 8-bit slot's scale for each column
             assert leaf.sharding.shard_shape(leaf.shape) == (1, 16)
+        elif leaf.shape == (16,):  # Adafactor's mean square for each row
+            assert leaf.sharding.shard_shape(leaf.shape) == (8,)
         elif leaf.ndim in by_rank:
             assert leaf.sharding.is_equivalent_to(by_rank[leaf.ndim], leaf.ndim)
 

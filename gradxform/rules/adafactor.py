@@ -1,0 +1,109 @@
+"""The rules that Adafactor is made of."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import rsqrt
+
+from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
+from gradxform.numerics.arguments import Decay, Limit, NonNegative, Positive, Rate
+from gradxform.numerics.elementwise import abs_sq, keep_squarable, safe_sqrt
+from gradxform.numerics.sharding import require_whole
+
+
+class ScaleByFactoredRms(Rule):
+    """Divide by the root of `v`, which for a large matrix is `v_row v_colᵀ / mean(v_row)`."""
+
+    decay_rate: Positive
+    decay_offset: NonNegative
+    eps: Positive
+    factored: bool
+    min_dim_size_to_factor: int
+    slots = {
+        "v_row": Slot(nonnegative=True, axes=(), compress=False),
+        "v_col": Slot(nonnegative=True, axes=(), compress=False),
+        "v": Slot(nonnegative=True),
+    }
+
+    def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        slots = {
+            name: self.slots[name].replace(axes=tuple(a for a in range(len(shape)) if a != axis))
+            for name, axis in self._averaged_axes(shape).items()
+        }
+        return slots or {"v": self.slots["v"]}
+
+    def prepare(self, count: Array, grads: Gradients) -> Array:
+        return 1 - jnp.maximum(count + 1.0 - self.decay_offset, 1) ** -self.decay_rate
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        require_whole(grad, "Adafactor")
+        decay, squares, axes = step.shared, abs_sq(grad) + self.eps, self._averaged_axes(grad.shape)
+        if not axes:
+            slots["v"] = decay * slots["v"] + (1 - decay) * squares
+            return grad * rsqrt(slots["v"])
+        for name, axis in axes.items():
+            slots[name] = decay * slots[name] + (1 - decay) * _mean(squares, axis).squeeze(axis)
+        rows, columns = (jnp.expand_dims(slots[name], axis) for name, axis in axes.items())
+        return grad * rsqrt(rows) * (jnp.sqrt(_mean(rows, axes["v_col"])) * rsqrt(columns))
+
+    def _averaged_axes(self, shape: tuple[int, ...]) -> dict[str, int]:
+        """The longest axis and the next, or nothing if the leaf is not factored."""
+        if not self.factored or len(shape) < 2 or sorted(shape)[-2] < self.min_dim_size_to_factor:
+            return {}
+        *_, second, longest = np.argsort(shape, stable=True).tolist()
+        return {"v_row": longest, "v_col": second}
+
+
+class ClipByRms(Rule):
+    """Shrink each leaf to a root mean square of at most `clipping_threshold`."""
+
+    clipping_threshold: Limit
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad / jnp.maximum(1, _rms(grad) / self.clipping_threshold)
+
+
+class ScaleByParameterRms(Rule):
+    """Make the step relative to the size of its leaf, or to 0.001 for a smaller one."""
+
+    needs_params = True
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad * jnp.maximum(_rms(param), 1e-3)
+
+
+class SmoothSteps(Rule):
+    """Follow a running mean of the steps."""
+
+    momentum: Decay
+    dtype: Any
+    monotone = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"ema": Slot(dtype=self.dtype)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        slots["ema"] = self.momentum * slots["ema"] + (1 - self.momentum) * grad
+        return slots["ema"]
+
+
+class Shrink(Rule):
+    """Take a share of each weight away, whatever the learning rate."""
+
+    weight_decay_rate: Rate
+    needs_params = True
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad - self.weight_decay_rate * param
+
+
+def _mean(squares: Array, axis: int) -> Array:
+    """Dividing first keeps a sum of huge squares finite."""
+    return jnp.sum(squares / squares.shape[axis], axis, keepdims=True)
+
+
+def _rms(x: Array) -> Array:
+    return safe_sqrt(jnp.sum(abs_sq(keep_squarable(x)) / max(x.size, 1)))
