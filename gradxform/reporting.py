@@ -19,6 +19,7 @@ def metrics(state: Any) -> dict[str, Any]:
     - `step`: how many updates the optimizer has applied.
     - `learning_rate`: the one last applied, times `lr_scale`; 0 before the first step.
     - `skipped_steps`: under `skip_nonfinite`.
+    - Each norm of `record_norm`, under its name.
     - `groups`: under `groups`, a dict of these for each pattern.
 
     >>> tx = gx.sgd(0.5)
@@ -38,7 +39,7 @@ def _report(state: Any) -> dict[str, Any]:
         report = {"step": _unbox(state.count)}
         if "last_learning_rate" in state._fields:
             report["learning_rate"] = _unbox(state.last_learning_rate)
-        return report
+        return report | {name: _unbox(x) for name, x in getattr(state, "records", {}).items()}
     if isinstance(state, OptaxState):
         return {"step": _unbox(state.steps)} | _report(state.inner)
     if isinstance(state, GuardState):

@@ -1,12 +1,15 @@
 """The pieces that optimizers are made of, the regularizing transforms, and `chain`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gradxform.engine.chain import join
+from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Stage
+from gradxform.engine.stage import Stage, find, walk
 from gradxform.engine.transformation import as_stage, transformation
 from gradxform.numerics.arguments import (
     NonNegative,
@@ -20,9 +23,16 @@ from gradxform.numerics.arguments import (
 from gradxform.rules.adafactor import ScaleByFactoredRms
 from gradxform.rules.adam import ScaleByAdam
 from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
-from gradxform.rules.learning_rate import Scale, ScaleByLearningRate
+from gradxform.rules.learning_rate import Scale, ScaleByLearningRate, ScaleLayers
 from gradxform.rules.momentum import ScaleByLion, ScaleByMomentum
-from gradxform.rules.regularizers import ClipByGlobalNorm, GradientNoise, L1Penalty, WeightDecay
+from gradxform.rules.regularizers import (
+    ClipByGlobalNorm,
+    GradientNoise,
+    L1Penalty,
+    RecordNorm,
+    WeightDecay,
+)
+from gradxform.trees.masks import FirstMatch, Partition
 
 
 @transformation
@@ -35,7 +45,12 @@ def chain(*txs: Any) -> Stage:
     >>> float(tx.update(8.0, tx.init(0.0))[0])
     -0.25
     """
-    return join(map(as_stage, txs))
+    stage = join(map(as_stage, txs))
+    pipelines = [part.stage for part in walk(stage, None) if isinstance(part.stage, Pipeline)]
+    names = [rule.name for rule in find(pipelines, RecordNorm)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"This chain records the norms {names}. Give each its own `name`.")
+    return stage
 
 
 @transformation
@@ -54,6 +69,28 @@ def scale_by_learning_rate(
     if learning_rate is None:
         return chain()
     return (ScaleByLearningRate if flip_sign else Scale)(learning_rate)
+
+
+@transformation
+def scale_by_path(factors: Mapping[Any, Any]) -> Any:
+    """Multiply each leaf by the factor of the first pattern that matches it, if any does.
+
+    A factor is a number, a schedule, or a vector that runs along the leaf's first axis, for scanned
+    layers. For layer-wise learning rates, put this after the optimizer.
+
+    >>> tx = gx.chain(gx.sgd(1.0), gx.scale_by_path({"layers": [0.25, 0.5]}))
+    >>> ones = {"head": 1.0, "layers": jnp.ones(2)}
+    >>> jax.tree.map(lambda x: x.tolist(), tx.update(ones, tx.init(ones))[0])
+    {'head': -1.0, 'layers': [-0.25, -0.5]}
+    """
+    partition, rules = Partition.of(factors), []
+    for index, factor in enumerate(factors.values()):
+        mask = FirstMatch(partition, index)
+        is_vector = isinstance(factor, list | tuple) or getattr(factor, "ndim", 0)
+        rules.append(
+            ScaleLayers(jnp.asarray(factor), mask=mask) if is_vector else Scale(factor, mask=mask)
+        )
+    return chain(*rules)
 
 
 @transformation
@@ -226,6 +263,22 @@ def clip_by_global_norm(max_norm: Scalar) -> Rule:
     Array([3., 4.], dtype=float32)
     """
     return ClipByGlobalNorm(max_norm)
+
+
+@transformation
+def record_norm(name: str = "grad_norm") -> Rule:
+    """Change nothing, and give `metrics` the global norm of what passes, under `name`.
+
+    Just before a clip, it shares the clip's pass over the gradients.
+
+    >>> tx = gx.chain(gx.record_norm(), gx.sgd(0.5), gx.record_norm("update_norm"))
+    >>> report = gx.metrics(tx.update([3.0, 4.0], tx.init([0.0, 0.0]))[1])
+    >>> float(report["grad_norm"]), float(report["update_norm"])
+    (5.0, 2.5)
+    """
+    if not isinstance(name, str) or name in ("step", "learning_rate", "skipped_steps", "groups"):
+        raise ValueError(f"`name` must be a string that `metrics` does not use, but is {name!r}.")
+    return RecordNorm(name)
 
 
 def _or(value: Scalar | None, default: float) -> Scalar:

@@ -36,6 +36,7 @@ TRANSFORMS = OPTIMIZERS | {
     "l1_penalty": gx.l1_penalty,
     "noise": lambda eta: gx.gradient_noise(eta, key=0),
     "clip": gx.clip_by_global_norm,
+    "by_path": lambda x: gx.chain(gx.record_norm(), gx.scale_by_path({"*/bias": 0.5, "*": x})),
     "mixed_chain": lambda lr: gx.chain(optax.trace(0.5), gx.adam(lr), optax.scale(0.5)),
     "groups": lambda lr: gx.groups({"*/bias": gx.sgd(lr), "*": gx.adam(lr)}),
     "freeze": lambda lr: gx.freeze(gx.adamw(lr), "*/bias"),

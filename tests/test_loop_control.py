@@ -190,3 +190,47 @@ def test_new_numbers_do_not_recompile():
         tx = gx.accumulate(gx.chain(Counted(x), gx.sgd(x)), 1)
         assert tx.update(1.0, tx.init(0.0), lr_scale=x, weight=x, note=lambda: 0)[0] == -(x**3)
     assert len(traces) == 1
+
+
+def test_the_first_matching_pattern_scales_a_leaf_and_a_vector_scales_its_layers():
+    ones = {"a": {"w": np.ones((3, 2)), "b": np.ones(3)}, "c": np.ones(3), "d": np.ones(3)}
+    factors = {"a/b": 0.0, "a/*": np.array([1, 2, 4]), "c": lambda count: count + 0.5}
+    tx = gx.scale_by_path(factors)
+    expected = {"a": {"w": np.array([[1], [2], [4]]), "b": 0}, "c": 0.5, "d": 1}
+    assert_close(tx.update(ones, tx.init(ones))[0], expected)
+    with pytest.raises(ValueError, match="first axis"):
+        scan(gx.scale_by_path({"*": [1.0, 2.0]}), PARAMS, GRADS)
+
+
+def test_norms_are_recorded_at_real_steps_and_change_nothing():
+    inner = gx.chain(
+        gx.record_norm(), gx.clip_by_global_norm(1.0), gx.sgd(0.5), gx.record_norm("update")
+    )
+    tx, grads = gx.skip_nonfinite(inner), np.float32([[3e30, 4e30], [np.nan, 0]])
+    new, state = scan(tx, np.zeros(2), grads, lr_scale=np.full(2, 0.5))
+    assert_close(new, np.array([-0.15, -0.2]))
+    assert_close([gx.metrics(state)[name] for name in ("grad_norm", "update")], [5e30, 0.25])
+    with pytest.raises(ValueError, match="its own `name`"):
+        gx.chain(gx.record_norm(), tx)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [
+        ("sgd", "momentum"),
+        ("adam", "b1"),
+        ("adam", "b2"),
+        ("lion", "b2"),
+        ("adadelta", "rho"),
+        ("rmsprop", "decay"),
+    ],
+)
+def test_momentum_and_decay_take_schedules(name, argument):
+    settings = {"learning_rate": 0.1, argument: optax.linear_schedule(0.0, 0.9, 4)}
+    settings |= {"eps_in_sqrt": True} if name == "rmsprop" else {}
+    theirs = optax.inject_hyperparams(getattr(optax, name))(**settings)
+    assert_close(
+        scan(getattr(gx, name)(**settings), PARAMS, GRADS)[0],
+        scan(theirs, PARAMS, GRADS)[0],
+        atol=1e-5,
+    )

@@ -86,8 +86,8 @@ class Pipeline(Stage):
             shared = run.add(rule, storage, columns)
             if rule.role == "learning_rate":
                 rates.append(shared)
-            elif rule.role == "record":
-                records[vars(rule)["name"]] = shared
+            elif rule.role == "record":  # after the learning rate, the norm is that of the step
+                records[vars(rule)["name"]] = shared * (context.rate_factor if rates else 1)
         updates, slots = run.finish()
         if is_stateless:
             return context.scaled(updates), state

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
@@ -9,12 +10,26 @@ from gradxform.numerics.arguments import Rate
 
 
 class Scale(Rule):
-    """Multiply by a rate, and keep the sign."""
+    """Multiply by a factor, and keep the sign."""
 
-    learning_rate: Rate
+    factor: Rate
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        return self.learning_rate * grad
+        return self.factor * grad
+
+
+class ScaleLayers(Rule):
+    """Multiply each of a stack of layers by its own factor."""
+
+    factors: Array
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        if self.factors.shape != grad.shape[:1]:
+            raise ValueError(
+                f"The factors have shape {self.factors.shape}, but the leaf {grad.shape}. Give "
+                "one number, or one for each index of its first axis."
+            )
+        return jnp.expand_dims(self.factors, range(1, grad.ndim)).astype(grad.dtype) * grad
 
 
 class ScaleByLearningRate(Rule):

@@ -62,3 +62,18 @@ class ClipByGlobalNorm(Rule):
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         scale, ratio = step.shared
         return grad * scale * ratio
+
+
+class RecordNorm(Rule):
+    """Change nothing, and report the norm over all leaves."""
+
+    name: str
+    role = "record"
+    monotone = True
+
+    def prepare(self, count: Array, grads: Gradients) -> Array:
+        norm, scale = scaled_norm(grads())
+        return norm / scale
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import fnmatch
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -50,6 +50,43 @@ class Pattern(Mask):
 
     def __str__(self) -> str:
         return ",".join(self.globs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Patterns, the first of which that matches a leaf takes it."""
+
+    patterns: tuple[Pattern, ...]
+
+    @classmethod
+    def of(cls, by_pattern: Any) -> "Partition":
+        if not isinstance(by_pattern, Mapping) or not by_pattern:
+            raise TypeError(f"Expected a dict whose keys are patterns, but got {by_pattern!r}.")
+        return cls(tuple(map(Pattern.of, by_pattern)))
+
+    def assign(self, flat: FlatTree) -> list[set[str]]:
+        """Each pattern's paths."""
+        free, assigned = set(flat.leaves), []
+        for pattern in self.patterns:
+            assigned.append(pattern.select(flat) & free)
+            if flat.leaves and not assigned[-1]:
+                raise ValueError(
+                    f"The pattern '{pattern}' takes no leaf, since earlier ones took all that it "
+                    f"matches. {near_paths(str(pattern), flat.leaves)} Move it up, or remove it."
+                )
+            free -= assigned[-1]
+        return assigned
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstMatch(Mask):
+    """The leaves that one pattern of a partition takes."""
+
+    partition: Partition
+    index: int
+
+    def select(self, flat: FlatTree) -> set[str]:
+        return flat.cached(self.partition.assign)[self.index]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from gradxform.engine.stage import Context, Part, Stage, Wrapper, only
 from gradxform.engine.transformation import as_stage, transformation
 from gradxform.trees.checks import FRESH_STATE
-from gradxform.trees.masks import Mask, Pattern, near_paths
+from gradxform.trees.masks import Mask, Partition, Pattern, near_paths
 from gradxform.trees.paths import FlatTree, Leaves, describe
 
 
@@ -26,9 +26,7 @@ def groups(by_pattern: Mapping[Any, Any]) -> Stage:
     >>> tx.update(ones, tx.init(ones))[0]
     {'bias': Array(-1., dtype=float32), 'kernel': Array(-0.5, dtype=float32)}
     """
-    if not isinstance(by_pattern, Mapping) or not by_pattern:
-        raise TypeError(f"`groups` takes a dict from patterns to transforms, not {by_pattern!r}.")
-    return Groups(tuple(map(Pattern.of, by_pattern)), tuple(map(as_stage, by_pattern.values())))
+    return Groups(Partition.of(by_pattern), tuple(map(as_stage, by_pattern.values())))
 
 
 @transformation
@@ -46,19 +44,22 @@ def freeze(tx: Any, pattern: str | list[str]) -> Stage:
 
 
 class Groups(Stage):
-    patterns: tuple[Pattern, ...]
+    partition: Partition
     stages: tuple[Stage, ...]
 
+    @property
+    def names(self) -> list[str]:
+        return [str(pattern) for pattern in self.partition.patterns]
+
     def init(self, params: Leaves, flat: FlatTree) -> dict[str, Any]:
-        groups = zip(self.patterns, self.stages, self._assign(params, flat), strict=True)
-        return {str(name): stage.init(only(params, paths), flat) for name, stage, paths in groups}
+        groups = zip(self.names, self.stages, self._assign(params, flat), strict=True)
+        return {name: stage.init(only(params, paths), flat) for name, stage, paths in groups}
 
     def children(self, state: Any) -> list[tuple[Stage, Any]]:
-        names = [str(pattern) for pattern in self.patterns]
-        state = dict.fromkeys(names) if state is None else state
-        if not isinstance(state, Mapping) or set(state) != set(names):
-            raise TypeError(f"The state must be a dict with the keys {names}. {FRESH_STATE}")
-        return [(stage, state[name]) for stage, name in zip(self.stages, names, strict=True)]
+        state = dict.fromkeys(self.names) if state is None else state
+        if not isinstance(state, Mapping) or set(state) != set(self.names):
+            raise TypeError(f"The state must be a dict with the keys {self.names}. {FRESH_STATE}")
+        return [(stage, state[name]) for stage, name in zip(self.stages, self.names, strict=True)]
 
     def parts(self, paths: set[str], flat: FlatTree | None, state: Any) -> list[Part]:
         if flat is None:
@@ -72,29 +73,21 @@ class Groups(Stage):
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
         updates, new = {}, {}
-        assigned = self._assign(grads, context.flat)
-        for name, (stage, part), paths in zip(
-            self.patterns, self.children(state), assigned, strict=True
-        ):
-            result, new[str(name)] = stage.update(only(grads, paths), part, context.within(paths))
+        groups = zip(
+            self.names, self.children(state), self._assign(grads, context.flat), strict=True
+        )
+        for name, (stage, part), paths in groups:
+            result, new[name] = stage.update(only(grads, paths), part, context.within(paths))
             updates.update(result)
         return updates, new
 
     def _assign(self, leaves: Leaves, flat: FlatTree) -> list[set[str]]:
         """Each group's paths. All of `leaves` must have a group."""
-        free, assigned = set(flat.leaves), []
-        for pattern in self.patterns:
-            assigned.append(flat.cached(pattern.select) & free)
-            if flat.leaves and not assigned[-1]:
-                raise ValueError(
-                    f"The group '{pattern}' takes no leaf, since earlier patterns took all that it "
-                    f"matches. {near_paths(str(pattern), flat.leaves)} Move it up, or remove it."
-                )
-            free -= assigned[-1]
-        if orphans := sorted(free & leaves.keys()):
+        assigned = flat.cached(self.partition.assign)
+        if orphans := sorted(set(leaves).difference(*assigned)):
             raise ValueError(
                 f"No group takes {describe(orphans[0])}. {near_paths(orphans[0], orphans)} Add a "
-                f"pattern to {[str(p) for p in self.patterns]}, or a last group '*' for the rest."
+                f"pattern to {self.names}, or a last group '*' for the rest."
             )
         return assigned
 
