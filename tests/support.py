@@ -40,6 +40,7 @@ TRANSFORMS = OPTIMIZERS | {
     "mixed_chain": lambda lr: gx.chain(optax.trace(0.5), gx.adam(lr), optax.scale(0.5)),
     "groups": lambda lr: gx.groups({"*/bias": gx.sgd(lr), "*": gx.adam(lr)}),
     "freeze": lambda lr: gx.freeze(gx.adamw(lr), "*/bias"),
+    "unfreeze": lambda lr: gx.freeze(gx.adamw(lr), "*/bias", until=1),
     "accumulate": lambda lr: gx.accumulate(gx.momentum(lr), 2),
     "average": lambda lr: gx.average(gx.momentum(lr), 0.9),
     "schedule_free": lambda lr: gx.schedule_free(gx.adamw(lr, b1=0.0)),

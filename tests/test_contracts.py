@@ -142,5 +142,6 @@ def test_a_transform_prints_as_its_settings():
     tx = gx.chain(gx.clip_by_global_norm(1.0), gx.freeze(gx.nesterov(0.1), "*/bias"))
     assert repr(tx) == (
         "chain(clip_by_global_norm(max_norm=1.0), "
-        "freeze(tx=nesterov(learning_rate=0.1, momentum=0.9), pattern='*/bias'))"
+        "freeze(tx=nesterov(learning_rate=0.1, momentum=0.9), pattern='*/bias', "
+        "until=None, except_for=None, mask=None))"
     )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.engine.chain import Chain
+from gradxform.engine.freezing import Trained
 from gradxform.engine.order import check_order, routes, stepped
 from gradxform.engine.stage import Context, Part, Stage, find, only, walk
 from gradxform.engine.state import State
@@ -25,14 +26,11 @@ def init(stage: Stage, params: PyTree) -> Any:
     flat = FlatTree.of(as_arrays(params))
     if any(find(stage, Chain)):
         check_order(routes([stage], flat))
+    trained = Trained.of(stage, flat)
     with jax.numpy_dtype_promotion("standard"):
-        return stage.init(trained_leaves(walk(stage, flat), flat), flat)
-
-
-def trained_leaves(parts: list[Part], flat: FlatTree) -> Leaves:
-    """The leaves that the stages see. `freeze` hides a leaf from those around it too."""
-    frozen = {path for part in parts for path in part.stage.frozen(part.paths, flat)}
-    return only(float_leaves(flat), flat.leaves.keys() - frozen)
+        state = stage.init(trained.leaves, flat)
+    trained.check_state(stage, flat, state)
+    return state
 
 
 def with_any_leaves(run: Callable[..., Any], grads: PyTree, state: Any, params: PyTree) -> Any:
@@ -63,21 +61,26 @@ def update(
     given = FlatTree.of(as_arrays(grads))
     flat = given if params is None else FlatTree.of(as_arrays(params))
     check_gradients(given, flat, "gradient")
-    parts = walk(stage, flat)
-    trained = trained_leaves(parts, flat)
-    floats = only(float_leaves(given), float_leaves(flat))
-    sharded = {path: s for part in parts for s in _storages(part) if s.axis for path in part.paths}
+    trained, floats = Trained.of(stage, flat), only(float_leaves(given), float_leaves(flat))
+    sharded = {
+        p: s for part in walk(stage, flat) for s in _storages(part) if s.axis for p in part.paths
+    }
 
     def shares(leaves: Leaves) -> Leaves:
         return {p: sharded[p].share(x) if p in sharded else x for p, x in leaves.items()}
 
+    def thawed(leaves: Leaves) -> Leaves:
+        """Zeros for the leaves that are frozen for now, so that no norm or guard sees them."""
+        waits = only(trained.first_step, leaves)
+        step = stage.steps(state) if waits else 0
+        return leaves | {p: jnp.where(step >= wait, leaves[p], 0) for p, wait in waits.items()}
+
     with jax.numpy_dtype_promotion("standard"):
-        context = Context(
-            flat, None if params is None else shares(trained), lr_scale, extras=extras
-        )
-        grads = shares(only(floats, trained))
+        grads = thawed(shares(only(floats, trained.leaves)))
+        own = None if params is None else shares(trained.leaves)
+        context = Context(flat, own, lr_scale, extras=extras, delays=trained.first_call)
         updates, new_state = stage.update(grads, state, context)
-        updates = _round(stage, state, only(updates, trained), grads, context)
+        updates = _round(stage, state, thawed(only(updates, trained.leaves)), grads, context)
         for path, leaf in flat.leaves.items():
             if not is_hole(leaf):
                 step = updates[path] if path in updates else jnp.zeros_like(leaf)

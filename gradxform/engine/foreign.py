@@ -19,6 +19,10 @@ from gradxform.trees.boxes import rename_axes
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves, is_leaf
 
+CANNOT_DELAY = (
+    "An optax transformation counts one step for all leaves, so those of `freeze(until=...)` "
+    "would not start afresh. Use a gradxform optimizer for them."
+)
 CANNOT_COMPRESS = (
     "`compress` cannot store the state of an optax transformation. Compress only the gradxform "
     "part, as in `gx.chain(optax.ema(0.9), gx.compress(gx.adam(), bits=8))`."

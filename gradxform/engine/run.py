@@ -42,6 +42,8 @@ class Run:
     def __init__(self, grads: Leaves, state: Any, count: Any, context: Context) -> None:
         self.state, self.count, self.context = state, count, context
         self.active = {p: context.active_leaves[p] for p in grads if p in context.active_leaves}
+        for path in context.delays.keys() & grads.keys():
+            self.active[path] = self.active.get(path, True) & (count >= context.delays[path])
         self.grads = dict(grads)
         self.queue: list[_Queued] = []
         self.written: list[tuple[Column, dict[str, Stored]]] = []
@@ -63,14 +65,17 @@ class Run:
         with self._explaining():
             rule = rule._at(self.count)
             seed = random.step_seed(self.count, vars(rule)["key"]) if "key" in vars(rule) else None
-            step = Step(self.count, rule.prepare(self.count, incoming), seed)
-        queued = _Queued(rule, storage, dict.fromkeys(leaves, step), slots)
+            # A leaf that was frozen counts from its own first step. Its schedules do not.
+            delays = {} if rule.role == "learning_rate" else self.context.delays
+            counts = {n: jnp.maximum(self.count - n, 0) for n in delays.values()} | {0: self.count}
+            steps = {n: Step(x, rule.prepare(x, incoming), seed) for n, x in counts.items()}
+        queued = _Queued(rule, storage, {p: steps[delays.get(p, 0)] for p in leaves}, slots)
         if rule.stacked:
             self._flush()
             self._run_stacked(queued)
         else:
             self.queue.append(queued)
-        return step.shared
+        return steps[0].shared
 
     def finish(self) -> tuple[Leaves, dict[str, Any]]:
         """The updates, and the state's new slot fields."""

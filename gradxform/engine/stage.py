@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import zero_beside
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves
+
+T = TypeVar("T")
 
 # What a stage does to a leaf's gradient. A negation is a bare change of sign, as for ascent.
 # "weights" marks a stage that follows the parameters, and so must make the final step.
@@ -31,6 +33,7 @@ class Context:
     active: jax.Array | None = None  # if false, the stage must leave its state as it is
     # Leaves whose gradient, if this is false, is zero and stands for `None`.
     active_leaves: Leaves = dataclasses.field(default_factory=dict)
+    delays: Mapping[str, int] = dataclasses.field(default_factory=dict)  # calls to sit out at first
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
@@ -94,9 +97,14 @@ class Stage(Settings):
         """
         return ()
 
-    def frozen(self, paths: set[str], flat: FlatTree) -> set[str]:
-        """Those of its leaves that this stage itself gives no update."""
-        return set()
+    def frozen(self, paths: set[str], flat: FlatTree) -> dict[str, int | None]:
+        """The leaves that this stage itself gives no update, each with its number of real steps."""
+        return {}
+
+    @property
+    def period(self) -> int:
+        """The number of this stage's calls for each call of the stages inside it."""
+        return 1
 
     def calls(self, state: Any) -> jax.Array:
         """The number of earlier updates, which a neighbour with no state of its own counts by."""
@@ -138,7 +146,7 @@ def find(tree: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
     return (node for node in nodes if isinstance(node, kind))
 
 
-def only(leaves: Leaves, paths: Container[str]) -> Leaves:
+def only(leaves: dict[str, T], paths: Container[str]) -> dict[str, T]:
     """The leaves at some paths."""
     return {path: leaf for path, leaf in leaves.items() if path in paths}
 

@@ -101,7 +101,7 @@ class Flags(Mask):
         for path, flag in leaves.items():
             if not is_hole(flag) and not _is_flag(flag):
                 raise TypeError(
-                    "`mask` must be a pattern, a tree of booleans known before tracing, or a "
+                    "`mask` must be a pattern (a glob), a tree of booleans known before tracing, or a "
                     f"function that returns such a tree, but {describe(path)} is {flag!r}."
                 )
         return cls(tuple((path, bool(flag)) for path, flag in leaves.items()))
@@ -136,6 +136,18 @@ class FlagFunction(Mask):
             return set()
         with jax.ensure_compile_time_eval():
             return Flags.of(self.function(flat.build(flat.leaves))).select(flat)
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference(Mask):
+    """The leaves of one mask, or all if it is `None`, without those of another."""
+
+    whole: Mask | None
+    removed: Mask | None
+
+    def select(self, flat: FlatTree) -> set[str]:
+        whole = set(flat.leaves) if self.whole is None else self.whole.select(flat)
+        return whole if self.removed is None else whole - self.removed.select(flat)
 
 
 def as_mask(mask: Any) -> Mask | None:

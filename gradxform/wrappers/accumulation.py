@@ -62,6 +62,10 @@ class Accumulate(Wrapper):
         tree = flat.build({path: self.storage.split(mean) for path, mean in means.items()})
         return rename_axes(tree, lambda path, names: self.storage.names(means[path], names))
 
+    @property
+    def period(self) -> int:
+        return self.every
+
     def calls(self, state: Any) -> jax.Array:
         return super().calls(state) * self.every + state.micro_step
 
@@ -88,7 +92,10 @@ class Accumulate(Wrapper):
                 if path not in grads or path in context.active_leaves
             }
             extras = {**context.extras, **({} if given is None else {"weight": total})}
-            inside = context.replace(active=active, active_leaves=seen, extras=extras)
+            delays = {path: delay // self.every for path, delay in context.delays.items()}
+            inside = context.replace(
+                active=active, active_leaves=seen, extras=extras, delays=delays
+            )
             return self.inner.update(means, inner, inside)
 
         means = {path: mean for path, mean in flat.leaves.items() if not is_hole(mean)}

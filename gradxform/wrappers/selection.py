@@ -7,10 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradxform.engine.foreign import CANNOT_DELAY, Foreign
+from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Context, Part, Stage, Wrapper, only
 from gradxform.engine.transformation import as_stage, transformation
+from gradxform.numerics.arguments import check_count
 from gradxform.trees.checks import FRESH_STATE
-from gradxform.trees.masks import Mask, Partition, Pattern, near_paths
+from gradxform.trees.masks import Difference, Mask, Partition, as_mask, near_paths
 from gradxform.trees.paths import FlatTree, Leaves, describe
 
 
@@ -30,17 +34,40 @@ def groups(by_pattern: Mapping[Any, Any]) -> Stage:
 
 
 @transformation
-def freeze(tx: Any, pattern: str | list[str]) -> Stage:
-    """Hide the leaves that match `pattern` from `tx`, and give them a zero update.
+def freeze(
+    tx: Any = None,
+    pattern: Any = None,
+    *,
+    until: int | None = None,
+    except_for: Any = None,
+    mask: Any = None,
+) -> Stage:
+    """Hide the leaves that `pattern` selects from `tx`, and give them a zero update.
 
     They get no decay, no slots and no share of a clipping norm, whether from `tx` or from the
-    gradxform chain and wrappers around it.
+    gradxform chain and wrappers around it. `pattern` is any form of mask, and `except_for` takes
+    leaves out of it, or alone freezes all but those. With no `tx`, this is a stage for a chain, as
+    `optax.freeze(mask)` is.
+
+    With `until`, the leaves have slots and are frozen for that many real steps. They then start as
+    under a fresh optimizer, at the current learning rate.
 
     >>> tx = gx.freeze(gx.adam(), "encoder/*")
     >>> tx.init({"encoder": {"w": 1.0}, "head": 1.0}).mu
     {'encoder': {'w': None}, 'head': Array(0., dtype=float32)}
     """
-    return Freeze(as_stage(tx), Pattern.of(pattern))
+    masks = [x for x in (pattern, mask) if x is not None]
+    if not masks and except_for is None and not isinstance(tx, Rule) and not hasattr(tx, "init"):
+        tx, masks = None, [tx] * (tx is not None)
+    if len(masks) > 1 or (not masks and except_for is None):
+        raise TypeError("Tell `freeze` the leaves once, as in `freeze(tx, 'encoder/*')`.")
+    inner = Pipeline.of() if tx is None else as_stage(tx)
+    if until is not None:
+        check_count("until", until, minimum=0)
+        if isinstance(inner, Foreign):
+            raise TypeError(CANNOT_DELAY)
+    chosen = Difference(as_mask(masks[0]) if masks else None, as_mask(except_for))
+    return Freeze(inner, chosen, None if until is None else int(until))
 
 
 class Groups(Stage):
@@ -94,6 +121,7 @@ class Groups(Stage):
 
 class Freeze(Wrapper):
     mask: Mask
+    until: int | None
 
     def init(self, params: Leaves, flat: FlatTree) -> Any:
         return self.inner.init(params, flat)
@@ -101,11 +129,11 @@ class Freeze(Wrapper):
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         return self.inner.update(grads, state, context)
 
-    def frozen(self, paths: set[str], flat: FlatTree) -> set[str]:
+    def frozen(self, paths: set[str], flat: FlatTree) -> dict[str, int | None]:
         chosen = flat.cached(self.mask.select)
         if chosen and not chosen & paths:
             raise ValueError(
                 "`freeze` in a group matches only leaves of other groups, such as "
                 f"{describe(min(chosen))}. Put `freeze` around `groups`."
             )
-        return chosen & paths
+        return dict.fromkeys(chosen & paths, self.until)
