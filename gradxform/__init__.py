@@ -18,6 +18,7 @@ from gradxform.optimizers import (
 )
 from gradxform.perturbation import perturb
 from gradxform.reporting import metrics
+from gradxform.sparse import value_and_sparse_grad
 from gradxform.stopping import early_stopping
 from gradxform.transforms import (
     chain,
@@ -37,6 +38,7 @@ from gradxform.transforms import (
     weight_decay,
 )
 from gradxform.trees.norm import global_norm
+from gradxform.trees.rows import Rows
 from gradxform.updates import apply_updates
 from gradxform.wrappers.accumulation import accumulate
 from gradxform.wrappers.averaging import average, eval_params, schedule_free
@@ -45,6 +47,7 @@ from gradxform.wrappers.selection import freeze, groups
 from gradxform.wrappers.storage import compress, offload, shard_state
 
 __all__ = [
+    "Rows",
     "Rule",
     "Slot",
     "Step",
@@ -96,5 +99,6 @@ __all__ = [
     "sharpness",
     "skip_nonfinite",
     "soap",
+    "value_and_sparse_grad",
     "weight_decay",
 ]
