@@ -241,7 +241,7 @@ def adafactor(
     `p -= weight_decay_rate p`. The arguments and the numbers are optax's.
 
     >>> tx = gx.adafactor(0.125)
-    >>> float(tx.update(30.0, tx.init(4.0), 4.0)[0])
+    >>> round(float(tx.update(30.0, tx.init(4.0), 4.0)[0]), 5)
     -0.5
     """
     check_annotated("multiply_by_parameter_scale", multiply_by_parameter_scale, bool)

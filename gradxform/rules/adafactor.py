@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import rsqrt
 
 from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
 from gradxform.numerics.arguments import Decay, Limit, NonNegative, Positive, Rate
@@ -42,11 +41,15 @@ class ScaleByFactoredRms(Rule):
         decay, squares, axes = step.shared, abs_sq(grad) + self.eps, self._averaged_axes(grad.shape)
         if not axes:
             slots["v"] = decay * slots["v"] + (1 - decay) * squares
-            return grad * rsqrt(slots["v"])
+            return grad / safe_sqrt(slots["v"])
         for name, axis in axes.items():
             slots[name] = decay * slots[name] + (1 - decay) * _mean(squares, axis).squeeze(axis)
         rows, columns = (jnp.expand_dims(slots[name], axis) for name, axis in axes.items())
-        return grad * rsqrt(rows) * (jnp.sqrt(_mean(rows, axes["v_col"])) * rsqrt(columns))
+        return (
+            grad
+            * (1 / safe_sqrt(rows))
+            * (safe_sqrt(_mean(rows, axes["v_col"])) / safe_sqrt(columns))
+        )
 
     def _averaged_axes(self, shape: tuple[int, ...]) -> dict[str, int]:
         """The longest axis and the next, or nothing if the leaf is not factored."""

@@ -101,7 +101,7 @@ class Flags(Mask):
         for path, flag in leaves.items():
             if not is_hole(flag) and not _is_flag(flag):
                 raise TypeError(
-                    "`mask` must be a pattern (a glob), a tree of booleans known before tracing, or a "
+                    "`mask` must be a pattern, a tree of booleans known before tracing, or a "
                     f"function that returns such a tree, but {describe(path)} is {flag!r}."
                 )
         return cls(tuple((path, bool(flag)) for path, flag in leaves.items()))
