@@ -74,14 +74,20 @@ def adagrad(
     initial_accumulator_value: Scalar = 0.0,
     eps: Scalar = 1e-8,
     eps_in_sqrt: bool = False,
+    *,
+    per_row: bool = False,
 ) -> Any:
     """AdaGrad (Duchi et al., 2011): `h += g²`, `p -= lr g / (√h + eps)`.
+
+    With `per_row`, `h` is one number for each index of a leaf's first axis, and adds the mean `g²`.
 
     >>> tx = gx.adagrad(0.5)
     >>> float(tx.update(8.0, tx.init(0.0))[0])
     -0.5
     """
-    direction = pieces.scale_by_adagrad(initial_accumulator_value, eps, eps_in_sqrt)
+    direction = pieces.scale_by_adagrad(
+        initial_accumulator_value, eps, eps_in_sqrt, per_row=per_row
+    )
     return descend(direction, learning_rate)
 
 

@@ -22,7 +22,13 @@ from gradxform.numerics.arguments import (
 )
 from gradxform.rules.adafactor import ScaleByFactoredRms
 from gradxform.rules.adam import ScaleByAdam
-from gradxform.rules.adaptive import ScaleByAdadelta, ScaleByAdagrad, ScaleByDeviation, ScaleByRms
+from gradxform.rules.adaptive import (
+    ScaleByAdadelta,
+    ScaleByAdagrad,
+    ScaleByDeviation,
+    ScaleByRms,
+    ScaleByRowAdagrad,
+)
 from gradxform.rules.learning_rate import Scale, ScaleByLearningRate, ScaleLayers
 from gradxform.rules.momentum import ScaleByLion, ScaleByMomentum
 from gradxform.rules.regularizers import (
@@ -108,7 +114,11 @@ def scale_by_momentum(
 
 @transformation
 def scale_by_adagrad(
-    initial_accumulator_value: Scalar = 0.0, eps: Scalar = 1e-8, eps_in_sqrt: bool = False
+    initial_accumulator_value: Scalar = 0.0,
+    eps: Scalar = 1e-8,
+    eps_in_sqrt: bool = False,
+    *,
+    per_row: bool = False,
 ) -> Rule:
     """The direction of `adagrad`, without the learning rate.
 
@@ -116,7 +126,9 @@ def scale_by_adagrad(
     >>> round(float(tx.update(4.0, tx.init(0.0))[0]), 5)
     0.8
     """
-    return ScaleByAdagrad(initial_accumulator_value, eps, eps_in_sqrt)
+    check_annotated("per_row", per_row, bool)
+    rule = ScaleByRowAdagrad if per_row else ScaleByAdagrad
+    return rule(initial_accumulator_value, eps, eps_in_sqrt)
 
 
 @transformation

@@ -12,13 +12,14 @@ from gradxform.engine.order import check_order, routes, stepped
 from gradxform.engine.stage import Context, Part, Stage, find, only, walk
 from gradxform.engine.state import State
 from gradxform.engine.storage import Storage
-from gradxform.numerics import random
+from gradxform.numerics import random, rows
 from gradxform.numerics.dtypes import is_half
 from gradxform.numerics.rounding import representable_update
 from gradxform.numerics.sharding import gathered, sharded_like
 from gradxform.trees.arrays import all_jax_arrays, as_arrays
 from gradxform.trees.checks import check_gradients, float_leaves
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, is_hole
+from gradxform.trees.rows import Rows
 
 
 def init(stage: Stage, params: PyTree) -> Any:
@@ -60,33 +61,50 @@ def update(
         )
     given = FlatTree.of(as_arrays(grads))
     flat = given if params is None else FlatTree.of(as_arrays(params))
+    sparse = {path: x for path, x in given.leaves.items() if isinstance(x, Rows)}
+    if sparse and params is None:
+        raise ValueError("`Rows` need their table: call `update(grads, state, params)`.")
     check_gradients(given, flat, "gradient")
     trained, floats = Trained.of(stage, flat), only(float_leaves(given), float_leaves(flat))
     sharded = {
-        p: s for part in walk(stage, flat) for s in _storages(part) if s.axis for p in part.paths
+        p: s
+        for part in walk(stage, flat)
+        for s in _storages(part)
+        if s.axis
+        for p in part.paths
+        if p not in sparse
     }
 
     def shares(leaves: Leaves) -> Leaves:
         return {p: sharded[p].share(x) if p in sharded else x for p, x in leaves.items()}
 
-    def thawed(leaves: Leaves) -> Leaves:
-        """Zeros for the leaves that are frozen for now, so that no norm or guard sees them."""
-        waits = only(trained.first_step, leaves)
-        step = stage.steps(state) if waits else 0
-        return leaves | {p: jnp.where(step >= wait, leaves[p], 0) for p, wait in waits.items()}
-
     with jax.numpy_dtype_promotion("standard"):
-        grads = thawed(shares(only(floats, trained.leaves)))
-        own = None if params is None else shares(trained.leaves)
-        context = Context(flat, own, lr_scale, extras=extras, delays=trained.first_call)
-        updates, new_state = stage.update(grads, state, context)
-        updates = _round(stage, state, thawed(only(updates, trained.leaves)), grads, context)
+        grads, own, indices = shares(only(floats, trained.leaves)), shares(trained.leaves), {}
+        for path, x in only(sparse, grads).items():
+            indices[path], grads[path] = rows.merged(x.indices, x.values, len(own[path]))
+            own[path] = rows.take(own[path], indices[path])
+        context = Context(
+            flat,
+            None if params is None else own,
+            lr_scale,
+            extras=extras,
+            delays=trained.first_call,
+            rows=indices,
+        )
+        updates, new_state = stage.update(trained.thawed(grads, stage, state), state, context)
+        updates = _round(stage, state, trained.thawed(updates, stage, state), grads, context)
         for path, leaf in flat.leaves.items():
             if not is_hole(leaf):
-                step = updates[path] if path in updates else jnp.zeros_like(leaf)
-                step = step.astype(jnp.promote_types(leaf.dtype, floats.get(path, leaf).dtype))
-                step = gathered(step, sharded[path].axis) if path in sharded else step
-                updates[path] = sharded_like(step, leaf)
+                dtype = jnp.promote_types(leaf.dtype, floats.get(path, leaf).dtype)
+                if path in sparse:  # a frozen table gets no rows, since dense zeros would cost
+                    values = updates.get(path, sparse[path].values[:0]).astype(dtype)
+                    updates[path] = Rows(indices.get(path, ()), values)  # type: ignore[assignment]
+                else:
+                    step = (updates[path] if path in updates else jnp.zeros_like(leaf)).astype(
+                        dtype
+                    )
+                    step = gathered(step, sharded[path].axis) if path in sharded else step
+                    updates[path] = sharded_like(step, leaf)
     return flat.build(updates), new_state
 
 

@@ -83,6 +83,7 @@ class Foreign(Stage):
         return jax.tree.map(place_slot, state, is_leaf=functools.partial(_is_slot, flat))
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, OptaxState]:
+        context.require_dense(grads, "An optax transformation")
         count, flat = self.calls(state), context.flat
         old = _map_slots(self.storage.fetch, state.inner, flat)
         slots = _slot_leaves(old, flat)

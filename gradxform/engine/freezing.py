@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from gradxform.engine.foreign import CANNOT_DELAY, Foreign
 from gradxform.engine.stage import Stage, only, walk
@@ -32,6 +33,12 @@ class Trained(NamedTuple):
             for path, step in first.items()
         }
         return cls(leaves, first, calls)
+
+    def thawed(self, leaves: Leaves, stage: Stage, state: Any) -> Leaves:
+        """Gradients or updates of trained leaves, with zeros for those that have yet to start."""
+        leaves, waits = only(leaves, self.leaves), only(self.first_step, leaves)
+        step = stage.steps(state) if waits else 0
+        return leaves | {p: jnp.where(step >= wait, leaves[p], 0) for p, wait in waits.items()}
 
     def check_state(self, stage: Stage, flat: FlatTree, state: Any) -> None:
         """Refuse a late start under an optax transformation that has state."""

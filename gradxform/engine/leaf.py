@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradxform.engine.rowwise import check_rowwise, check_storage
 from gradxform.engine.rule import Rule, Step
 from gradxform.engine.storage import Storage
-from gradxform.numerics import formats, random, xla
+from gradxform.numerics import formats, random, rows, xla
 from gradxform.numerics.dtypes import is_float, working_dtype
 from gradxform.numerics.elementwise import keep_squarable
 from gradxform.numerics.formats import Stored
@@ -34,6 +35,7 @@ class Leaf(NamedTuple):
     param: jax.Array | None
     seed: random.Seed
     active: jax.Array | None  # where false, no slot changes
+    rows: jax.Array | None  # the indices of a table's rows, if `grad` and `param` hold only those
 
 
 def update_leaf(tasks: list[Task], leaf: Leaf) -> tuple[jax.Array, list[StoredSlots]]:
@@ -44,8 +46,10 @@ def update_leaf(tasks: list[Task], leaf: Leaf) -> tuple[jax.Array, list[StoredSl
     new_slots = []
     for task in tasks:
         task = task._replace(**in_precision(task, leaf.seed, grad.dtype))
-        slots = LiveSlots(task, leaf.active)
+        slots = LiveSlots(task, leaf)
         grad, param = (slots.beside(x) for x in (grad, param))
+        if leaf.rows is not None:
+            check_rowwise(task.rule, task.step, grad, slots, param)
         if task.rule.monotone:
             slots.bounds = _new_bounds(task, slots.stored, source, rescalings)
         grad = apply(task.rule, grad, slots, param, task.step)
@@ -93,9 +97,12 @@ class LiveSlots(MutableMapping[str, jax.Array]):
     slot into its donated buffer.
     """
 
-    def __init__(self, task: Task, active: jax.Array | None) -> None:
-        self.task, self.active = task, active
+    def __init__(self, task: Task, leaf: Leaf) -> None:
+        self.task, self.active, self.rows = task, leaf.active, leaf.rows
         self.stored: StoredSlots = jax.tree.map(task.storage.fetch, task.stored)
+        if leaf.rows is not None:
+            check_storage(task.rule, task.storage, task.stored)
+            self.stored = jax.tree.map(lambda x: rows.take(x, leaf.rows), self.stored)
         self.arrays = {name: formats.decode(stored) for name, stored in self.stored.items()}
         self.bounds: dict[str, jax.Array] = {}
 
@@ -114,7 +121,9 @@ class LiveSlots(MutableMapping[str, jax.Array]):
         dither = None
         if old.data.dtype.itemsize < 4:
             squares = before if self.task.rule.slots[name].nonnegative else None
-            dither = random.slot_dither(count, name, value, squares)
+            # A row may come up at a fixed period, and would then resonate with an even sequence.
+            time = count if self.rows is None else random.step_seed(count)[0]
+            dither = random.slot_dither(time, name, value, squares)
         new = formats.encode(value, old, dither, self.bounds.get(name))
         active = xla.opaque_true(count) if self.active is None else self.active
         self.stored[name] = xla.overwrite(active, new, old)
@@ -137,7 +146,10 @@ class LiveSlots(MutableMapping[str, jax.Array]):
         return x
 
     def finish(self) -> StoredSlots:
-        return {name: self.task.storage.put_back(stored) for name, stored in self.stored.items()}
+        new = self.stored
+        if self.rows is not None:
+            new = jax.tree.map(lambda x, part: rows.put(x, self.rows, part), self.task.stored, new)
+        return {name: self.task.storage.put_back(stored) for name, stored in new.items()}
 
 
 def _new_bounds(

@@ -54,8 +54,11 @@ class Run:
             raise ValueError(
                 f"{type(rule).__name__} needs the parameters: call `update(grads, state, params)`."
             )
-        leaves = selected(rule, self.grads, self.context.flat)
-        slots = {c.name: c.read(self.state, leaves, self.context.flat) for c in columns}
+        flat, leaves = self.context.flat, selected(rule, self.grads, self.context.flat)
+        if rule.stacked:
+            self.context.require_dense(leaves, type(rule).__name__)
+        whole = leaves | {path: flat.leaves[path] for path in only(self.context.rows, leaves)}
+        slots = {column.name: column.read(self.state, whole, flat) for column in columns}
         self.written += [(column, slots[column.name]) for column in columns]
 
         def incoming() -> list[jax.Array]:
@@ -112,10 +115,18 @@ class Run:
     def _leaf(self, path: str) -> Leaf:
         param = (self.context.params or {}).get(path)
         active = self.context.active_and(self.active.get(path))
-        return Leaf(self.grads[path], param, random.name_seed(path), active)
+        return Leaf(
+            self.grads[path], param, random.name_seed(path), active, self.context.rows.get(path)
+        )
 
     def _advance(self, path: str, grad: jax.Array) -> None:
-        self.grads[path] = jnp.where(self.active[path], grad, 0) if path in self.active else grad
+        """Keep zeros where there is no gradient, or a later norm would count decay or noise."""
+        if path in self.active:
+            grad = jnp.where(self.active[path], grad, 0)
+        if path in self.context.rows:
+            is_row = self.context.rows[path] < len(self.context.flat.leaves[path])
+            grad = jnp.where(jnp.expand_dims(is_row, range(1, grad.ndim)), grad, 0)
+        self.grads[path] = grad
 
     @contextlib.contextmanager
     def _explaining(self, path: str | None = None) -> Iterator[None]:

@@ -53,7 +53,7 @@ def as_matrices(x: jax.Array, axes: Axes) -> jax.Array:
 def update_stacked(work: list[tuple[Task, Leaf, Axes]]) -> list[tuple[jax.Array, StoredSlots]]:
     """Run one rule at one step on some leaves. Return each one's update and new slots."""
     first, leaf, _ = work[0]
-    live = [LiveSlots(task, leaf.active) for task, leaf, _ in work]
+    live = [LiveSlots(task, leaf) for task, leaf, _ in work]
     inputs = [_gather(slots, leaf, axes) for slots, (_, leaf, axes) in zip(live, work, strict=True)]
     axis = first.storage.axis
 

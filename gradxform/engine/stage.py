@@ -12,7 +12,7 @@ from gradxform.engine.settings import Settings
 from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import zero_beside
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.paths import FlatTree, Leaves, describe
 
 T = TypeVar("T")
 
@@ -34,6 +34,8 @@ class Context:
     # Leaves whose gradient, if this is false, is zero and stands for `None`.
     active_leaves: Leaves = dataclasses.field(default_factory=dict)
     delays: Mapping[str, int] = dataclasses.field(default_factory=dict)  # calls to sit out at first
+    # For each table whose gradient is `Rows`, distinct indices. Its arrays here are those rows.
+    rows: Leaves = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
@@ -52,6 +54,13 @@ class Context:
         """The scalar to store: `new`, unless this step is skipped."""
         new = jnp.astype(new, jnp.result_type(old))
         return new if self.active is None else jnp.where(self.active, new, old)
+
+    def require_dense(self, grads: Leaves, what: str) -> None:
+        if sparse := sorted(self.rows.keys() & grads.keys()):
+            raise TypeError(
+                f"{what} cannot take the `Rows` of {describe(sparse[0])}. Give that table a dense "
+                "gradient, or its own transform with `groups`."
+            )
 
     @property
     def rate_factor(self) -> Any:

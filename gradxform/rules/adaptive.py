@@ -28,6 +28,24 @@ class ScaleByAdagrad(Rule):
         return grad / _root(slots["sum_of_squares"], self.eps, self.eps_in_sqrt)
 
 
+class ScaleByRowAdagrad(ScaleByAdagrad):
+    """AdaGrad with one sum for each row, of the mean of its squares."""
+
+    monotone = False
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"row_sums": super().slots["sum_of_squares"].replace(axes=(0,), compress=False)}
+
+    def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"row_sums": self.slots["row_sums"].replace(axes=(0,) if shape else ())}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        rest = tuple(range(1, grad.ndim))
+        slots["row_sums"] += jnp.mean(abs_sq(grad), rest)
+        return grad / jnp.expand_dims(_root(slots["row_sums"], self.eps, self.eps_in_sqrt), rest)
+
+
 class ScaleByRms(Rule):
     """Divide by the root of a running mean of squared gradients."""
 

@@ -134,4 +134,6 @@ def _join(table: jax.Array, lookups: list[tuple[jax.Array, jax.Array]]) -> Rows:
     lookups = lookups or [(none, _zero_rows(table, none))]
     indices = jnp.concatenate([flat(i, (i.size,)) for i, _ in lookups])
     values = jnp.concatenate([flat(v, (i.size, *table.shape[1:])) for i, v in lookups])
-    return Rows(jnp.where(indices == DROPPED, len(table), indices), values)
+    is_dropped = (indices == DROPPED) | (indices >= len(table))
+    values = jnp.where(jnp.expand_dims(is_dropped, range(1, values.ndim)), 0, values)
+    return Rows(jnp.where(is_dropped, len(table), indices), values)

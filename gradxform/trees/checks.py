@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from gradxform.numerics.dtypes import is_float
 from gradxform.trees.masks import near_paths
 from gradxform.trees.paths import FlatTree, Leaves, describe, enclosing, is_hole
+from gradxform.trees.rows import Rows
 
 FRESH_STATE = (
     "Pass the state that this optimizer's `init` made for these parameters. To continue from the "
@@ -49,12 +50,18 @@ def check_gradients(grads: FlatTree, params: FlatTree, noun: str) -> None:
         param = params.leaves[path]
         if not is_float(param):
             continue
-        if grad.shape != param.shape:
+        if isinstance(grad, Rows):
+            if not param.ndim or grad.values.shape[1:] != param.shape[1:]:
+                raise ValueError(
+                    f"The `Rows` for {describe(path)} have values of shape {grad.values.shape}, "
+                    f"which are not rows of its shape {param.shape}. Give them `table[indices]`'s."
+                )
+        elif grad.shape != param.shape:
             raise ValueError(
                 f"The {noun} of {describe(path)} has shape {grad.shape}, but the parameter has "
                 f"shape {param.shape}. Take {noun}s for these very parameters, or reshape one."
             )
-        if not is_float(grad) or (jnp.iscomplexobj(grad) and not jnp.iscomplexobj(param)):
+        if not is_float(grad) or (grad.dtype.kind == "c" != param.dtype.kind):
             raise TypeError(
                 f"The {noun} of {describe(path)} is {grad.dtype}, but the parameter is "
                 f"{param.dtype}. Cast the {noun} to the parameter's dtype."

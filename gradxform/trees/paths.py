@@ -10,6 +10,7 @@ import jax
 import optax
 
 from gradxform.numerics.dtypes import is_array, is_float
+from gradxform.trees.rows import Rows
 
 T = TypeVar("T")
 PyTree = Any
@@ -56,7 +57,9 @@ def is_hole(node: Any) -> bool:
     return node is None or type(node) is optax.MaskedNode
 
 
-is_leaf = is_hole  # the nodes that count as leaves here, though not to JAX
+def is_leaf(node: Any) -> bool:
+    """Tell the nodes that count as leaves here, though not to JAX."""
+    return node is None or type(node) in (optax.MaskedNode, Rows)
 
 
 def numbers_in(tree: PyTree) -> dict[str, Any]:

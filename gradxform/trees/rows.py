@@ -5,6 +5,9 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from gradxform.numerics.sharding import explicit_sharding
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -29,18 +32,20 @@ class Rows:
     __array_ufunc__ = None  # or NumPy would broadcast this as an object, and never call __radd__
 
     def __init__(self, indices: Any, values: Any) -> None:
-        indices, values = jnp.asarray(indices), jnp.asarray(values)
-        if not jnp.issubdtype(indices.dtype, jnp.integer):
-            raise TypeError(f"The indices of `Rows` must be integers, but are {indices.dtype}.")
+        indices, values = _as_int32(indices), jnp.asarray(values)
         if values.shape[: indices.ndim] != indices.shape:
             raise ValueError(
                 f"`Rows` needs one row of values for each index, but the indices have shape "
                 f"{indices.shape} and the values {values.shape}."
             )
-        words = indices.ravel().astype(jnp.int32).view(jnp.uint32)
+        words = indices.ravel().view(jnp.uint32)
         sealed = jax.random.wrap_key_data(jnp.stack([words, words], -1), impl="threefry2x32")
         values = values.reshape(indices.size, *values.shape[indices.ndim :])
         vars(self).update(_sealed=sealed, values=values)
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
 
     @property
     def indices(self) -> jax.Array:
@@ -48,7 +53,8 @@ class Rows:
 
     def __radd__(self, table: Any) -> jax.Array:
         table = jnp.asarray(table)
-        return table.at[self.indices].add(self.values.astype(table.dtype), mode="drop")
+        values, sharding = self.values.astype(table.dtype), explicit_sharding(table)
+        return table.at[self.indices].add(values, mode="drop", out_sharding=sharding)
 
     def __repr__(self) -> str:
         indices = self.indices if isinstance(self._sealed, jax.Array) else self._sealed
@@ -63,3 +69,15 @@ class Rows:
         self = object.__new__(cls)
         vars(self).update(zip(("_sealed", "values"), children, strict=True))
         return self
+
+
+def _as_int32(indices: Any) -> jax.Array:
+    """Indices too large for int32 stay out of range, and do not wrap around into it."""
+    indices = indices if isinstance(indices, jax.Array) else np.asarray(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        if indices.size:
+            raise TypeError(f"The indices of `Rows` must be integers, but are {indices.dtype}.")
+    elif not np.can_cast(indices.dtype, np.int32):
+        limits = np.array([max(np.iinfo(indices.dtype).min, -(2**31)), 2**31 - 1], indices.dtype)
+        indices = indices.clip(*limits)
+    return jnp.asarray(indices.astype(np.int32))

@@ -71,6 +71,7 @@ class Accumulate(Wrapper):
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AccumulateState]:
         check_state_type(state, AccumulateState._fields)
+        context.require_dense(grads, "`accumulate`")
         flat = FlatTree.of(state.mean)
         check_slot("mean", flat, {path: grad.shape for path, grad in grads.items()}, context.flat)
         given = context.extras.get("weight")

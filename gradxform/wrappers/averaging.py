@@ -141,6 +141,7 @@ class Tracking(Wrapper):
     def step(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any, Context]:
         """The inner updates for all leaves, the inner state, and the tracker's context."""
         check_state_type(state, self.fields)
+        context.require_dense(grads, "An average of the weights")
         if not context.is_last:
             raise ValueError(
                 "A transform after `average` or `schedule_free` would change the step that it has "
