@@ -39,9 +39,7 @@ def decode(stored: Stored) -> jax.Array:
     """The values, in at least float32."""
     data = stored.data
     if stored.scale is not None:
-        exponent = _exponent(stored.scale)
-        power = from_bits(exponent << 23 | (exponent == 255).astype(jnp.int32) << 22)  # or NaN
-        return minifloats(data) * materialized(power)
+        return minifloats(data) * materialized(from_bits(_exponent(stored.scale) << 23))
     if data.dtype == jnp.uint16:
         return from_bits(data.astype(jnp.int32) << 16)
     return data.astype(jnp.float32) if is_half(data) else data
@@ -107,9 +105,10 @@ def _codes(value: jax.Array, exponent: jax.Array, old: Stored, dither: jax.Array
         above_knee += _to_logarithmic(value, minifloats(old.data))
     tapered = jnp.maximum(above_knee, above_knee >> 2)
     code = ((tapered + (dither >> 12).astype(jnp.int32)) >> 20) + knee_code
-    lowest = jnp.minimum(magnitude, 1 if dtype == jnp.uint8 else 0)
-    code = lax.clamp(lowest, code, jnp.minimum(magnitude, top))  # zero stays zero at any scale
-    return (code if dtype == jnp.uint8 else jnp.where(value < 0, -code, code)).astype(dtype)
+    if dtype == jnp.uint8:
+        return lax.clamp(jnp.minimum(magnitude, 1), code, np.int32(top)).astype(dtype)
+    code = lax.clamp(np.int32(0), code, np.int32(top))
+    return jnp.where(value < 0, -code, code).astype(dtype)
 
 
 def _grid(dtype: Any) -> tuple[int, int, int]:
@@ -119,13 +118,13 @@ def _grid(dtype: Any) -> tuple[int, int, int]:
 
 
 def _exponent(scale: jax.Array) -> jax.Array:
-    """The float32 exponent of each row's power of two, or 255 for a row that is not finite."""
+    """The float32 exponent of each row's power of two, or infinity's for a row that holds NaN."""
     if scale.dtype == jnp.uint8:
         return scale.astype(jnp.int32)
     bits = to_bits(scale) & 0x7FFFFFFF
     # Two codes of room above the bound, or clipping would bias values that round up past it.
     above = (jnp.minimum(bits, 254 << 23) + (5 << 21)) >> 23
-    return jnp.where(bits > 255 << 23, 255, jnp.clip(above, 32, 254))
+    return jnp.where(bits > 255 << 23, 255, jnp.clip(above, 60, 254))  # below 60, zero has a code
 
 
 def _row_max(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

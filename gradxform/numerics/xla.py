@@ -52,12 +52,22 @@ def max_abs(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
     def variadic(x: jax.Array) -> jax.Array:
         bits, zero = to_bits(x) & 0x7FFFFFFF, np.int32(0)  # these compare as the magnitudes do
-        reducer = functools.partial(jax.tree.map, lax.max)
-        return from_bits(jnp.maximum(*lax.reduce((bits, bits), (zero, zero), reducer, axes)))
+        reduce = functools.partial(lax.reduce, init_values=(zero, zero), computation=_maxima)
+        if not axes or axes[-1] == x.ndim - 1:
+            return from_bits(jnp.maximum(*reduce((bits, bits), dimensions=axes)))
+        # Down a column, only a loop short enough to unroll is vectorized.
+        last = axes[-1]
+        fold = max(n for n in range(1, 33) if x.shape[last] % n == 0)
+        bits = bits.reshape(*x.shape[:last], -1, fold, *x.shape[last + 1 :])
+        return from_bits(jnp.maximum(*reduce((bits, bits), dimensions=[last + 1])).max(tuple(axes)))
 
-    if spans_devices(x):  # an all-reduce takes only the standard reducers
+    if spans_devices(x) or not isinstance(x.size, int):  # an all-reduce needs a standard reducer
         return from_bits(jnp.max(to_bits(x) & 0x7FFFFFFF, tuple(axes), keepdims=True))
     return lax.expand_dims(lax.platform_dependent(x, cpu=variadic, default=in_reducer), axes)
+
+
+def _maxima(a: Any, b: Any) -> Any:
+    return jax.tree.map(lax.max, a, b)
 
 
 def sum_together(arrays: Sequence[jax.Array]) -> jax.Array:
