@@ -69,9 +69,14 @@ class Column:
             sizes = zip(data_names(path, names), data.shape, scale.shape, strict=False)
             return tuple(name if n == rows else None for name, n, rows in sizes)
 
-        data = rename_axes(flat.build({p: s.data for p, s in stored.items()}), data_names)
-        scales = rename_axes(flat.build({p: s.scale for p, s in stored.items()}), scale_names)
-        values = [data, scales if self._bits == 8 else zero(jnp.uint8)]
+        data, companion = flat.build({p: s.data for p, s in stored.items()}), zero(jnp.uint8)
+        if self.storage.axis or self.rule.slots[self.name].axes is not None:
+            data = rename_axes(data, data_names)
+        if self._bits == 8:
+            companion = rename_axes(
+                flat.build({p: s.scale for p, s in stored.items()}), scale_names
+            )
+        values = [data, companion]
         if not flat.leaves:  # to `optax.tree_map_params`, a leaf is "unlike the parameters"
             values = [data if self.rule.slots[self.name].axes is None else zero(), zero()]
         return dict(zip(self.fields, values, strict=False))
