@@ -7,6 +7,7 @@ import optax
 from gradxform.numerics import random
 from gradxform.numerics.dtypes import is_array, is_float, is_half
 from gradxform.numerics.rounding import representable_update
+from gradxform.numerics.sharding import across_shards
 from gradxform.trees.arrays import all_jax_arrays, as_arrays, is_reference
 from gradxform.trees.checks import check_gradients
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, is_hole
@@ -54,7 +55,8 @@ def _rounded(updates: Leaves, params: Leaves) -> Leaves:
     half = {p: x for p, x in half.items() if is_array(updates[p]) and not is_half(updates[p])}
     if not half:
         return {}
-    seed = random.step_seed(sum(x.view(jnp.uint16).sum(dtype=jnp.uint32) for x in half.values()))
+    sums = (x.view(jnp.uint16).sum(dtype=jnp.uint32) for x in half.values())
+    seed = random.step_seed(sum(across_shards(jax.lax.psum, x) for x in sums))
     return {
         path: representable_update(updates[path], x, updates[path], seed, random.name_seed(path))
         for path, x in half.items()

@@ -26,7 +26,7 @@ def init(stage: Stage, params: PyTree) -> Any:
     """The first state of `stage` for any tree of parameters."""
     flat = FlatTree.of(as_arrays(params))
     if any(find(stage, Chain)):
-        check_order(routes([stage], flat))
+        check_order(routes(stage, flat).values())
     trained = Trained.of(stage, flat)
     with jax.numpy_dtype_promotion("standard"):
         state = stage.init(trained.leaves, flat)
@@ -120,7 +120,7 @@ def _round(stage: Stage, state: Any, updates: Leaves, grads: Leaves, context: Co
     half = {path for path, x in (grads if params is None else params).items() if is_half(x)}
     if not half and context.lr_scale is None:
         return updates
-    steps = stepped(routes([stage], context.flat))
+    steps = stepped(routes(stage, context.flat))
     if context.lr_scale is not None and updates and not steps:
         raise ValueError(
             "`lr_scale` reached a transform with no learning rate, which cannot tell whether "

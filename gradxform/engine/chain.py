@@ -39,10 +39,15 @@ class Chain(Stage):
             is_last = context.is_last and index == len(self.stages)
             inside = context.replace(is_last=is_last, active_leaves=active)
             if _has_state(stage):
+                given = grads.keys() - active.keys()
                 grads, part = stage.update(grads, part, inside)
                 states.append(part)
                 # A stage such as `accumulate` may give an update to a leaf that had no gradient.
-                active = {p: active[p] | jnp.any(grads[p] != 0) for p in active if p in grads}
+                active = {
+                    p: active.get(p, False) | jnp.any(x != 0)
+                    for p, x in grads.items()
+                    if p not in given
+                }
             else:
                 grads, _ = stage.update(grads, make_state({"count": self.calls(state)}), inside)
         return grads, _pack(states if type(state) is list else tuple(states))
@@ -57,10 +62,9 @@ def join(stages: Iterable[Stage]) -> Stage:
                 joined[-1] = Pipeline(last.rules + part.rules, last.storages + part.storages)
             else:
                 joined.append(part)
-    check_order(routes(joined, None))
-    if len(joined) > 1:
-        return Chain(tuple(joined))
-    return joined[0] if joined else Pipeline.of()
+    whole = Chain(tuple(joined)) if len(joined) > 1 else joined[0] if joined else Pipeline.of()
+    check_order(routes(whole, None).values(), is_probed=False)
+    return whole
 
 
 def _has_state(stage: Stage) -> bool:

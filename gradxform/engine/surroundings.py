@@ -5,19 +5,21 @@ the one place that looks at optax's internals, and `tests/test_orders.py` fails 
 """
 
 import inspect
+import re
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from gradxform.engine.foreign import Foreign
-from gradxform.engine.order import check_order, routes, stepped
+from gradxform.engine.foreign import Foreign, OptaxState
+from gradxform.engine.order import Route, check_order, count, routes, stepped
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.stage import Stage, find
 from gradxform.engine.state import State, is_optimizer_state
 from gradxform.numerics.dtypes import is_float, is_half
-from gradxform.trees.paths import FlatTree, describe
+from gradxform.trees.arrays import as_arrays
+from gradxform.trees.paths import FlatTree, PyTree, describe
 
 # The wrappers that return what they hold gives them, or zeros.
 _TRANSPARENT = {
@@ -25,87 +27,110 @@ _TRANSPARENT = {
     *("apply_if_finite", "conditionally_mask", "conditionally_transform", "inject_hyperparams"),
     "flatten",
 }
+_WRAPPER_METHOD = re.compile(r"(\w+)\.(?:.*[._])?(init|update)(?:_fn)?\b")
+_JOIN = "Join the transforms with `gx.chain`, or put `gx.chain(...)` around the whole."
 
-Neighbour = tuple[Any, Any]  # an update function in an optax chain, and its state
+
+class Neighbour(NamedTuple):
+    """Another member of an optax chain, and the tree that passes along that chain."""
+
+    update: Any
+    state: Any
+    tree: PyTree
+
+    def routes(self) -> dict[str, Route]:
+        return routes(self._stage(), FlatTree.of(as_arrays(self.tree)))
+
+    def untouched(self) -> set[str]:
+        return self._foreign().probe.untouched(FlatTree.of(as_arrays(self.tree)))
+
+    def _stage(self) -> Stage:
+        stage = getattr(self.update, "stage", None)
+        return stage if isinstance(stage, Stage) else self._foreign()
+
+    def _foreign(self) -> Foreign:
+        """The stack does not show the neighbour's `init`, so a tiny state stands in."""
+
+        def init(_: Any) -> Any:
+            return jax.tree.map(lambda x: np.zeros((1,) * np.ndim(x), x.dtype), self.state)
+
+        return Foreign.of(optax.GradientTransformationExtraArgs(init, self.update))
 
 
 class Surroundings(NamedTuple):
     wrappers: tuple[str, ...] = ()  # their names, from the inside out
     before: tuple[Neighbour, ...] = ()
     after: tuple[Neighbour, ...] = ()
+    injections: Any = None  # the step count of the `inject_hyperparams` that rebuilt the caller
 
     @property
     def altering(self) -> list[str]:
         """The wrappers that may change an update after gradxform returns it."""
-        return ["chain"] * bool(self.after) + [w for w in self.wrappers if w not in _TRANSPARENT]
+        return [name for name in self.wrappers if name not in _TRANSPARENT]
 
 
 def surroundings() -> Surroundings:
     """Read the call stack, as far up as any gradxform transform that holds these wrappers."""
-    wrappers, before, after = [], [], []  # type: list[str], list[Any], list[Any]
-    frame = inspect.currentframe()
+    wrappers, before, after = [], [], []  # type: list[str], list[Neighbour], list[Neighbour]
+    frame, injections = inspect.currentframe(), None
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")
         if module in ("gradxform.engine.foreign", "gradxform.engine.probe"):
             break
-        owner, _, function = frame.f_code.co_qualname.partition(".")
-        if not module.startswith("optax.") or not function or module.endswith("_test"):
+        if not (
+            match := module.startswith("optax.") and _WRAPPER_METHOD.match(frame.f_code.co_qualname)
+        ):
             continue
-        wrappers.append(owner)
-        if owner in ("chain", "named_chain") and function.endswith("update_fn"):
-            names = frame.f_locals
+        wrappers.append(owner := match[1])
+        names = frame.f_locals if match[2] == "update" else {}
+        if names and owner == "inject_hyperparams":
+            injections = names["state"].count
+        elif names and owner in ("chain", "named_chain"):
             if owner == "chain":
-                members = list(zip(names["update_fns"], names["state"], strict=True))
+                pairs = list(zip(names["update_fns"], names["state"], strict=True))
             else:
-                members = [(tx.update, names["state"][key]) for key, tx in names["transforms"]]
+                pairs = [(tx.update, names["state"][key]) for key, tx in names["transforms"]]
+            members = [Neighbour(*pair, names["updates"]) for pair in pairs]
             position = len(names["new_state"])
             before, after = members[:position] + before, after + members[position + 1 :]
-    return Surroundings(tuple(wrappers), tuple(before), tuple(after))
+    return Surroundings(tuple(wrappers), tuple(before), tuple(after), injections)
 
 
 def check_place(stage: Stage, around: Surroundings, flat: FlatTree, has_lr_scale: bool) -> None:
     """Refuse a place among optax's wrappers where `stage` would give a wrong result."""
-    own = routes([stage], flat)
-    if own and (around.before or around.after):
-        before, after = ([_as_stage(*member) for member in side] for side in around[1:])
-        check_order({p: r for p, r in routes([*before, stage, *after], flat).items() if p in own})
-    if not around.altering:
+    own, floats = routes(stage, flat), {p: x for p, x in flat.leaves.items() if is_float(x)}
+    before, after = ([n.routes() for n in side if own] for side in (around.before, around.after))
+    whole = {p: sum((found.get(p, ()) for found in (*before, own, *after)), ()) for p in floats}
+    check_order(whole[path] for path in own if path in whole)
+
+    # Each gradxform transform in the chain gets the keyword, and scales all of its leaves.
+    others = [neighbour.state for neighbour in around.before + around.after]
+    if has_lr_scale and any(find(others, (State, OptaxState))):
+        for path, route in whole.items():
+            if not count(own.get(path, ()), "learning_rate") == count(route, "learning_rate") == 1:
+                raise ValueError(f"In `optax.chain`, `lr_scale` might apply twice. {_JOIN}")
+
+    # A direction such as `scale_by_adam` is safe if a gradxform learning rate follows and rounds.
+    is_direction = any(any(pipeline.columns()) for pipeline in find(stage, Pipeline))
+    later = find([neighbour.state for neighbour in around.after], State)
+    steps = (
+        set(floats) if is_direction and not any(map(is_optimizer_state, later)) else stepped(own)
+    )
+    followed = {path for path, route in own.items() if count(route, "weights")}
+    fragile = followed | {path for path in steps & floats.keys() if is_half(floats[path])}
+    if not fragile:
         return
-    wrapper, roles = f"`optax.{around.altering[0]}`", {role for r in own.values() for role, _ in r}
-    fix = "Join the transforms with `gx.chain`, or put `gx.chain(...)` around the whole."
-    if has_lr_scale and around.after and stepped(own) and "learning_rate" not in roles:
-        raise ValueError(f"In {wrapper}, `lr_scale` might apply more than once. {fix}")
-    if "weights" in roles:
+    if not around.altering:
+        fragile -= fragile.intersection(*(neighbour.untouched() for neighbour in around.after))
+    wrapper = f"`optax.{[*around.altering, 'chain'][0]}`"
+    if fragile & followed:
         raise ValueError(
             f"{wrapper} may change the step that an average of the weights has followed. Put "
             "`average` or `schedule_free` around the whole optimizer."
         )
-    # A direction such as `scale_by_adam` is safe if a gradxform learning rate follows and rounds.
-    is_direction = any(any(pipeline.columns()) for pipeline in find(stage, Pipeline))
-    later = find([state for _, state in around.after], State)
-    is_unrounded = is_direction and not any(map(is_optimizer_state, later))
-    for path, leaf in flat.leaves.items():
-        if (
-            is_float(leaf)
-            and is_half(leaf)
-            and (is_unrounded or stepped({path: own.get(path, ())}))
-        ):
-            raise ValueError(
-                f"{describe(path).capitalize()} is {leaf.dtype}, where small steps vanish unless "
-                f"gradxform rounds them last, but {wrapper} changes them afterwards. {fix} For "
-                "`optax.lookahead`, keep the parameters in float32."
-            )
-
-
-def _as_stage(update: Any, state: Any) -> Stage:
-    """A neighbour's stage. The stack does not show its `init`, so a tiny state stands in."""
-    if isinstance(stage := getattr(update, "stage", None), Stage):
-        return stage
-
-    def tiny(x: Any) -> Any:
-        return np.zeros((1,) * np.ndim(x), x.dtype)
-
-    def init(_: Any) -> Any:
-        return jax.tree.map(tiny, state)
-
-    return Foreign.of(optax.GradientTransformationExtraArgs(init, update))
+    if fragile:
+        raise ValueError(
+            f"The dtype of {describe(min(fragile))} is {floats[min(fragile)].dtype}, where small "
+            f"steps vanish unless gradxform rounds them last, but {wrapper} changes them "
+            f"afterwards. {_JOIN} For `optax.lookahead`, keep the parameters in float32."
+        )

@@ -4,28 +4,36 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
 import numpy as np
 import optax
+from jax.extend.core import get_opaque_trace_state
 
 from gradxform.engine import boundary
 from gradxform.engine.foreign import Foreign
+from gradxform.engine.order import routes, stepped
 from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.probe import Probe
 from gradxform.engine.rule import Rule
 from gradxform.engine.settings import holds_functions
 from gradxform.engine.stage import Stage, find, only
 from gradxform.engine.surroundings import Surroundings, check_place, surroundings
 from gradxform.numerics.arguments import check_number
-from gradxform.numerics.dtypes import is_array
-from gradxform.trees.arrays import as_arrays, leaf_types
+from gradxform.numerics.dtypes import is_array, is_half
+from gradxform.trees.arrays import as_arrays
+from gradxform.trees.checks import float_leaves
 from gradxform.trees.paths import FlatTree, PyTree
 
 P = ParamSpec("P")
 
 _shared_update = jax.jit(boundary.update)  # numbers are data, so one program serves all rates
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,32 +86,47 @@ class Update(_Method):
         for name, value in ("lr_scale", lr_scale), ("weight", extras.get("weight")):
             if value is not None:
                 check_number(name, value, "[0, inf)")
-        if around.before or around.altering:
+        if around.before or around.after or around.altering or self._may_hide_a_rate:
             self._check_place(around, updates if params is None else params, lr_scale is not None)
         extras = extras if self._has_foreign else only(extras, {"weight"})
-        run = functools.partial(self._runner(around, updates), lr_scale, extras)
+        run = functools.partial(self._runner(around), lr_scale, extras)
         return boundary.with_any_leaves(run, updates, state, params)
 
-    def _runner(self, around: Surroundings, grads: PyTree) -> Callable[..., Any]:
+    def _runner(self, around: Surroundings) -> Callable[..., Any]:
         """A shared jit would keep users' functions alive, and never trace them again."""
         if not self._has_functions:
             return functools.partial(_shared_update, self.stage)
-        is_traced = any(issubclass(kind, jax.core.Tracer) for kind in leaf_types(grads))
         # optax transforms may take functions as keywords, and `inject_hyperparams` makes a new
         # optimizer at each step.
-        if is_traced or self._has_foreign or "inject_hyperparams" in around.wrappers:
+        if _is_tracing() or self._has_foreign or around.injections is not None:
             return functools.partial(boundary.update, self.stage)
         return self._own_update
 
     def _check_place(self, around: Surroundings, params: PyTree, has_lr_scale: bool) -> None:
         """Check each place once, so that an eager step does not pay for it."""
-        neighbours = tuple(id(update) for update, _ in around.before + around.after)
-        dtypes = frozenset(getattr(x, "dtype", None) for x in jax.tree.leaves(params))
-        key = around.wrappers, neighbours, len(around.after), dtypes, has_lr_scale
+        if not (
+            around.injections is None or has_lr_scale or _is_tracing() or around.injections == 0
+        ):
+            return
+        leaves, structure = jax.tree.flatten(params)
+        key = (
+            *(tuple(weakref.ref(n.update) for n in side) for side in (around.before, around.after)),
+            *(around.wrappers, has_lr_scale, structure),
+            tuple(getattr(leaf, "dtype", None) for leaf in leaves),
+        )
         if key not in self._checked:
-            check_place(self.stage, around, FlatTree.of(as_arrays(params)), has_lr_scale)
-            # Holding the neighbours keeps their ids from being reused.
-            self._checked[key] = [update for update, _ in around.before + around.after]
+            flat = FlatTree.of(as_arrays(params))
+            check_place(self.stage, around, flat, has_lr_scale)
+            if self._may_hide_a_rate:
+                _refuse_hidden_rate(self.stage, flat)
+            self._checked.add(key)
+
+    @functools.cached_property
+    def _may_hide_a_rate(self) -> bool:
+        """Whether this holds a user's rule, and no learning rate that the engine knows of."""
+        rules = list(find(self.stage, Rule))
+        is_users = any(not type(rule).__module__.startswith("gradxform.") for rule in rules)
+        return is_users and all(rule.role != "learning_rate" for rule in rules)
 
     @functools.cached_property
     def _own_update(self) -> Callable[..., Any]:
@@ -114,8 +137,8 @@ class Update(_Method):
         return any(find(self.stage, Foreign))
 
     @functools.cached_property
-    def _checked(self) -> dict[Any, Any]:
-        return {}
+    def _checked(self) -> set[Any]:
+        return set()
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -164,6 +187,23 @@ def as_stage(tx: Any) -> Stage:
     return update.stage if ours else Foreign.of(tx)
 
 
+def _is_tracing() -> bool:
+    return get_opaque_trace_state() != _EAGER
+
+
+def _refuse_hidden_rate(stage: Stage, flat: FlatTree) -> None:
+    """A rule that goes downhill by itself makes a step that the engine would not round."""
+    half = {path for path, leaf in float_leaves(flat).items() if is_half(leaf)}
+    update = functools.partial(boundary.update, stage, None, {})
+    probe = Probe(Transformation(Init(stage), update))
+    half -= stepped(routes(stage, flat)) if half else set()
+    if half and "learning_rate" in only(probe.roles(set(flat.leaves), flat), half).values():
+        raise ValueError(
+            "A rule applies a learning rate itself, so its small steps would vanish in half "
+            "precision. Return the direction, and end with `gx.scale_by_learning_rate`."
+        )
+
+
 def _refuse_typos(keywords: dict[str, Any]) -> None:
     for name in keywords.keys() - {"weight"}:
         if near := difflib.get_close_matches(name, ["params", "lr_scale", "weight"], 1, 0.75):
@@ -172,7 +212,13 @@ def _refuse_typos(keywords: dict[str, Any]) -> None:
 
 def _refuse_injected_masks(arguments: dict[str, Any]) -> None:
     """`inject_hyperparams` takes a mask function for a schedule, and calls it on the step count."""
-    for name in arguments.keys() & {"mask", "weight_decay_mask", "matrices", "pattern"}:
+    for name in arguments.keys() & {
+        "mask",
+        "weight_decay_mask",
+        "matrices",
+        "pattern",
+        "except_for",
+    }:
         mask = arguments[name]
         is_flag = isinstance(mask, bool) or (is_array(mask) and np.ndim(mask) == 0)
         if is_flag and "inject_hyperparams" in surroundings().wrappers:

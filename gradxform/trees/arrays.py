@@ -16,11 +16,7 @@ def as_arrays(tree: PyTree) -> PyTree:
 
 def all_jax_arrays(tree: PyTree) -> bool:
     """The common case, which needs no conversion before `jit`."""
-    return all(issubclass(kind, jax.Array) for kind in leaf_types(tree))
-
-
-def leaf_types(tree: PyTree) -> set[type]:
-    return set(map(type, jax.tree.leaves(tree)))
+    return all(issubclass(kind, jax.Array) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def is_reference(leaf: Any) -> bool:
