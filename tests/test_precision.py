@@ -1,5 +1,7 @@
 """Half-precision parameters, with no option set."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,3 +117,99 @@ def test_injected_hyperparameters_must_be_float32():
         optax.inject_hyperparams(gx.adam)(0.25).init(ones)
     tx = optax.inject_hyperparams(gx.adam, hyperparam_dtype=jnp.float32)(0.25)
     assert_close(mean(step(tx, ones, tx.init(ones), ones)[0]), 0.75, rtol=0.005)
+
+
+LR = 1e-4
+WEIGHTS = {"w": np.linspace(1.2, 1.8, 8192).astype(jnp.bfloat16), "v": np.ones(2, jnp.bfloat16)}
+W, V = {"w": True, "v": False}, {"w": False, "v": True}
+
+
+def distance(tx, dtype, steps=60):
+    params = optax.tree.cast(WEIGHTS, dtype)
+    grads = jax.tree.map(lambda x: np.ones((steps, *x.shape), dtype), params)
+    return mean(params["w"]) - mean(scan(tx, params, grads, value=np.ones(steps))[0]["w"])
+
+
+@pytest.mark.parametrize(
+    ("tx", "steps_of_lr"),
+    [
+        (gx.chain(gx.scale_by_adam(), optax.scale(-LR)), 60),
+        (gx.chain(gx.clip_by_global_norm(1.0), optax.lamb(LR)), 90),
+        (gx.chain(optax.lamb(LR, weight_decay=0.1)), 90),
+        (gx.skip_nonfinite(optax.adam(LR)), 60),
+        (gx.chain(optax.chain(gx.adam(LR), optax.scale(0.6))), 36),
+        (gx.chain(gx.adam(LR), optax.contrib.reduce_on_plateau(0.5, patience=99)), 60),
+        (optax.chain(optax.clip(1), gx.adam(LR)), 60),
+        (optax.chain(gx.scale_by_adam(), optax.scale(0.5), gx.scale_by_learning_rate(LR)), 30),
+        (optax.chain(optax.masked(gx.adam(LR), W), optax.masked(gx.sgd(LR), V)), 60),
+        (optax.chain(gx.adam(LR), optax.freeze(V), optax.identity()), 60),
+        (optax.MultiSteps(gx.adam(LR), 2), 30),
+        (optax.partition({True: gx.adam(LR), False: gx.sgd(LR)}, W), 60),
+        (optax.apply_if_finite(gx.adam(LR), 1), 60),
+    ],
+)
+def test_half_precision_beside_optax_moves_the_whole_way(tx, steps_of_lr):
+    assert_close(distance(tx, jnp.bfloat16), steps_of_lr * LR, rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(gx.adam(LR), optax.scale(0.4)),
+        optax.chain(gx.adam(LR), optax.scale(1.0)),
+        optax.chain(gx.scale_by_adam(), optax.scale(-LR)),
+        optax.chain(gx.adam(LR), optax.contrib.reduce_on_plateau()),
+        optax.chain(optax.masked(gx.adam(LR), W), optax.masked(optax.ema(0.9), W)),
+        optax.chain(gx.adam(LR), optax.conditionally_transform(optax.scale(0.4), lambda n: n > 9)),
+        optax.contrib.schedule_free(gx.adam(LR, b1=0.0), LR),
+    ],
+)
+def test_optax_may_not_change_a_rounded_step(tx):
+    with pytest.raises(ValueError, match=r"is bfloat16.*gx\.chain"):
+        distance(tx, jnp.bfloat16)
+
+
+def test_lookahead_needs_float32():
+    tx, params = optax.lookahead(gx.adam(LR), 5, 0.5), optax.LookaheadParams.init_synced(WEIGHTS)
+    with pytest.raises(ValueError, match="keep the parameters in float32"):
+        tx.update(WEIGHTS, tx.init(params), params)
+
+
+def test_an_eager_step_in_an_optax_chain_is_the_jitted_one():
+    tx = optax.chain(optax.clip(1), gx.adam(LR))
+    run = functools.partial(step, tx, WEIGHTS, tx.init(WEIGHTS))
+    assert_same(run(WEIGHTS)[0], jax.jit(run)(WEIGHTS)[0])
+
+
+def test_a_rule_may_not_hide_its_learning_rate():
+    class Descend(gx.Rule):
+        factor: float
+
+        def update(self, grad, slots, param, step):
+            return self.factor * grad
+
+    with pytest.raises(ValueError, match="scale_by_learning_rate"):
+        distance(gx.chain(Descend(-LR)), jnp.bfloat16)
+    tx = optax.chain(gx.chain(Descend(0.5)), gx.sgd(LR))
+    assert_close(distance(tx, jnp.bfloat16), 30 * LR, rtol=0.06)
+
+
+def test_apply_updates_rounds_what_update_could_not():
+    tx, grad = gx.adam(LR), jnp.ones(8192)
+
+    def body(_, carry):
+        updates, state = tx.update(grad, carry[1])
+        return gx.apply_updates(carry[0], updates), state
+
+    new = jax.lax.fori_loop(0, 100, body, (WEIGHTS["w"], tx.init(grad)))[0]
+    assert_close(mean(WEIGHTS["w"]) - mean(new), 100 * LR, rtol=0.04)
+
+
+def test_a_new_state_every_few_steps_does_not_repeat_the_dither():
+    noise = np.random.default_rng(0).normal(1, 1, (400, 5, 512)).astype(jnp.bfloat16)
+    start = jnp.full(512, 1.875, jnp.bfloat16)
+    new = jax.lax.scan(lambda x, grads: (scan(gx.sgd(LR), x, grads)[0], None), start, noise)[0]
+    error = np.float64(start) - np.float64(new) - LR * np.float64(noise).sum((0, 1))
+    # Independent rounding gives a variance of the spacing times the sum of the steps' sizes.
+    assert error.std() < 1.3 * np.sqrt(2**-7 * LR * 2000 * mean(abs(noise)))
+    assert abs(error.mean()) < 0.01
