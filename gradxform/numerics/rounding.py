@@ -47,12 +47,13 @@ def representable_update(
     """An update, equal to `update` on average, that half-precision `param` can absorb exactly.
 
     A run that calls `init` anew repeats its step counts, so the dither also depends on the leading
-    bits of `grad`. With all of its bits, the last one would decide which weights move.
+    16 bits of `grad`. With fewer, each weight meets too few thresholds and keeps a speed of its
+    own. With all of them, the last one would decide which weights move.
     """
     start, update = sharded_like(param, update).astype(jnp.float32), update.astype(jnp.float32)
     dither = random_bits(step + leaf, start)
     if grad is not None:
         bits = lax.stop_gradient(sharded_like(grad, start)).astype(jnp.float32).view(jnp.uint32)
-        dither += ((bits ^ step[0]) >> 20) * GOLDEN
+        dither += ((bits ^ step[0]) >> 16) * GOLDEN
     end = round_stochastically(param.dtype, start + update, dither)
     return jnp.where(jnp.isinf(start), update, end - start)
