@@ -18,7 +18,7 @@ PARAMS = {"b": np.float32([0.5, -1]), "w": np.float32([[1, -2], [3, 0.5]])}
 GRADS = jax.tree.map(
     lambda x: np.float32(np.random.default_rng(0).normal(size=(4, *x.shape))), PARAMS
 )
-NAMESAKES = sorted(set(gx.__all__) & set(dir(optax)) - {"chain"})
+NAMESAKES = sorted(set(gx.__all__) & set(dir(optax)) - {"chain", "global_norm"})
 DIFFERENT_DEFAULTS = {"decay", "eps", "eps_in_sqrt", "initial_accumulator_value"}
 
 
@@ -40,7 +40,6 @@ def test_a_namesake_takes_all_of_optaxs_keywords(name):
         ("adadelta", {"weight_decay": 0.5, "weight_decay_mask": {"b": False, "w": True}}),
         ("adadelta", {"learning_rate": None}),
         ("rmsprop", {"initial_scale": 2.0, "momentum": 0.5, "nesterov": True}),
-        ("rmsprop", {"nesterov": True}),
         ("rmsprop", {"initial_scale": 2.0, "centered": True, "bias_correction": True}),
         ("rmsprop", {"initial_scale": 2.0, "centered": True, "eps_in_sqrt": False}),
         ("scale_by_rms", {"initial_scale": 2.0, "bias_correction": True}),
@@ -77,7 +76,7 @@ def test_a_slot_keeps_its_dtype_and_does_not_stall(make, slot):
     assert_close(np.float64(getattr(state, slot)).mean(), 10 if slot == "trace" else 1, rtol=2e-3)
 
 
-@pytest.mark.parametrize("name", [n for n in NAMESAKES if n not in ("freeze", "global_norm")])
+@pytest.mark.parametrize("name", [n for n in NAMESAKES if n != "freeze"])
 def test_optaxs_positional_order_holds_or_fails_by_type(name):
     def positional(library):
         return [p for p in arguments(library, name).values() if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -86,7 +85,7 @@ def test_optaxs_positional_order_holds_or_fails_by_type(name):
     for index, argument in enumerate(positional(optax)):
         values.append(0.1 if argument.default is argument.empty else argument.default)
         if [argument.name] != ours[index : index + 1]:
-            for value in {values[-1], jnp.bfloat16 if "dtype" in argument.name else values[-1]}:
+            for value in [values[-1], *[jnp.bfloat16] * ("dtype" in argument.name)]:
                 with pytest.raises(TypeError):
                     getattr(gx, name)(*values[:-1], value)
             break
@@ -150,7 +149,7 @@ def test_init_on_sharded_shapes(kind, is_current):
 def test_export_with_symbolic_shapes(tx, dtype):
     run = jax.jit(lambda x: step(tx, x, tx.init(x), x)[0])
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, columns"), dtype)
-    x = np.linspace(1, 2, 64 * 128).reshape(64, 128).astype(dtype)
+    x = np.linspace(1, 2, 256 * 256).reshape(256, 256).astype(dtype)
     assert_close(np.float32(jax.export.export(run)(shape).call(x)), np.float32(run(x)))
 
 

@@ -1,5 +1,6 @@
 """The storage policy: in how many bits, on which devices and in which memory a slot is kept."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from gradxform.engine.rule import Slot
 from gradxform.engine.settings import Settings
 from gradxform.numerics import formats
-from gradxform.numerics.dtypes import is_float, is_smaller, working_dtype
+from gradxform.numerics.dtypes import is_float, is_smaller, sizes, working_dtype
 from gradxform.numerics.formats import Stored
 from gradxform.numerics.sharding import full_like, mesh_of, split, split_spec
 from gradxform.trees.boxes import Names
@@ -102,8 +103,8 @@ class Storage(Settings):
 
 def _has_few_vectors(flat: FlatTree) -> bool:
     """Whether a scale for each element of each vector, such as a bias, costs under 2% in all."""
-    arrays = list(filter(is_float, flat.leaves.values()))
-    return 50 * sum(x.size for x in arrays if x.ndim == 1) < sum(x.size for x in arrays)
+    shapes = [sizes(x) for x in flat.leaves.values() if is_float(x)]
+    return 50 * sum(shape[0] for shape in shapes if len(shape) == 1) < sum(map(math.prod, shapes))
 
 
 @jax.jit(static_argnames=("dtype", "split_vectors"))

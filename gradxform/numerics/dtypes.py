@@ -41,6 +41,11 @@ def widen_with_result_dtype(x: Any) -> tuple[jax.Array, jnp.dtype]:
     return widen(x), x.dtype if is_float(x) else working_dtype(x)
 
 
+def sizes(x: jax.Array) -> tuple[int, ...]:
+    """The shape of `x`, for choosing a layout. A symbolic size counts as large."""
+    return tuple(size if isinstance(size, int) else 2**16 for size in x.shape)
+
+
 def is_smaller(shape: tuple[int, ...], size: int) -> bool:
     """Whether a shape has fewer than `size` elements. A symbolic one counts as large."""
     return isinstance(math.prod(shape), int) and math.prod(shape) < size

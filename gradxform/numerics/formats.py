@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradxform.numerics.dtypes import is_half
+from gradxform.numerics.dtypes import is_half, sizes
 from gradxform.numerics.elementwise import from_bits, saturate, significand, to_bits
 from gradxform.numerics.rounding import round_stochastically
 from gradxform.numerics.sharding import across_shards, sharded_like
@@ -73,12 +73,14 @@ def blank(like: jax.Array, dtype: Any, split_vectors: bool) -> Stored:
     data = jnp.zeros_like(like, dtype)
     if data.dtype.itemsize > 1:
         return Stored(data)
-    axes = [axis for axis in range(like.ndim) if axis != np.argmax(like.shape)]
-    while math.prod(like.shape[axis] for axis in axes[1:]) >= ROW:
+    known = sizes(like)
+    axes = [axis for axis in range(like.ndim) if axis != np.argmax(known)]
+    while math.prod(known[axis] for axis in axes[1:]) >= ROW:
         axes.pop(0)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
     scale = _row_max(like, shape if like.ndim > 1 or split_vectors else ())
-    return Stored(data, scale if like.size >= ROW * scale.size else scale.astype(jnp.uint8))
+    is_long = math.prod(known) >= ROW * math.prod(sizes(scale))
+    return Stored(data, scale if is_long else scale.astype(jnp.uint8))
 
 
 def row_bound(x: jax.Array, scale: jax.Array) -> jax.Array:
