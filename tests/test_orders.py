@@ -66,8 +66,10 @@ def test_the_stack_shows_each_of_optaxs_wrappers(name, alters, wrap):
     around = seen_from_inside(wrap, params)
     assert name in around.wrappers and bool(around.altering) == alters
     assert (around.injections is not None) == (name == "inject_hyperparams")
-    if name != "lookahead":
-        assert not seen_from_inside(lambda tx: gx.chain(tx)).wrappers
+
+
+def test_wrappers_outside_a_gradxform_transform_do_not_count_inside_it():
+    assert not seen_from_inside(lambda tx: optax.masked(gx.chain(tx), A)).wrappers
 
 
 @pytest.mark.parametrize("chain", [optax.chain, named_chain])
@@ -125,11 +127,12 @@ def test_sound_orders(chain, txs, a, b):
     [
         (gx.chain(optax.masked(optax.clip(9.0), A)), gx.sgd(1.0)),
         (gx.chain(optax.masked(optax.sgd(1.0), A)), gx.chain(optax.masked(optax.sgd(1.0), B))),
+        (gx.chain(optax.masked(optax.sgd(1.0), A)), optax.masked(optax.sgd(1.0), B)),
         (gx.sgd(1.0), optax.scale(-1), gx.sgd(1.0)),
         (gx.sgd(1.0), gx.chain(optax.contrib.reduce_on_plateau())),
     ],
 )
-def test_lr_scale_never_applies_twice(txs):
+def test_lr_scale_applies_once_or_is_refused(txs):
     with pytest.raises(ValueError, match=r"gx\.chain"):
         first_update(optax.chain(*txs), lr_scale=0.1, value=1.0)
     assert_close(first_update(gx.chain(*txs), lr_scale=0.1, value=1.0), {"a": -0.1, "b": -0.1})
@@ -178,14 +181,24 @@ def test_later_eager_steps_probe_nothing(build):
     assert len(calls) == 1
 
 
-def test_nested_accumulation_keeps_an_early_gradient():
-    tx, params = gx.accumulate(gx.accumulate(gx.sgd(1.0), 2), 2), {"a": 0.0, "b": 0.0}
-    state = tx.init(params)
-    for grad in (1.0, 1.0, None, None):
-        updates, state = tx.update(
-            {"a": grad, "b": 1.0}, state, ONES | {"a": np.float32(0), "b": 0.0}
-        )
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.accumulate(gx.accumulate(gx.sgd(1.0), 2), 2),
+        gx.accumulate(optax.MultiSteps(gx.sgd(1.0), 2), 2),
+        gx.chain(optax.MultiSteps(optax.sgd(1.0), 4)),
+    ],
+)
+def test_accumulation_keeps_an_early_gradient(tx):
+    state = tx.init(ONES)
+    for grad in (ONES["a"], ONES["a"], None, None):
+        updates, state = tx.update(ONES | {"a": grad}, state, ONES)
     assert_close(updates, {"a": -0.5, "b": -1})
+
+
+def test_a_leaf_with_no_gradient_does_not_decay_after_accumulation():
+    tx = gx.chain(gx.accumulate(gx.chain(), 1), gx.weight_decay(1.0), gx.sgd(1.0))
+    assert_close(tx.update(ONES | {"a": None}, tx.init(ONES), ONES)[0], {"a": 0, "b": -2})
 
 
 def test_shapes_are_checked_with_chex_turned_off():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from gradxform.engine.probe import Probe
-from gradxform.engine.stage import Context, Role, Stage, new_counter, only
+from gradxform.engine.stage import Context, Role, Stage, find, new_counter, only
 from gradxform.engine.state import is_optimizer_state
 from gradxform.engine.storage import Storage
 from gradxform.numerics.dtypes import is_float, widen
@@ -87,6 +87,7 @@ class Foreign(Stage):
         count, flat = self.calls(state), context.flat
         old = _map_slots(self.storage.fetch, state.inner, flat)
         slots = _slot_leaves(old, flat)
+        grads, context = _with_open_windows(grads, old, context)
         has_holes = flat.leaves.keys() != grads.keys()
         # optax needs a gradient for every leaf that it has slots for.
         known = slots if context.params is None else context.params
@@ -112,6 +113,17 @@ class Foreign(Stage):
         steps = context.commit(optax.safe_increment(count), count)
         inner = _map_slots(lambda x: self.storage.send(self.storage.share(x)), inner, flat)
         return context.scaled(updates), OptaxState(steps, inner)
+
+
+def _with_open_windows(grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Context]:
+    """A leaf with no gradient takes part if `optax.MultiSteps` holds an earlier one for it."""
+    grads, active = dict(grads), dict(context.active_leaves)
+    means = [window.acc_grads for window in find(state, optax.MultiStepsState)]
+    for path, mean in _slot_leaves(means, context.flat).items():
+        if path in active or path not in grads:
+            active[path] = active.get(path, False) | jnp.any(mean != 0)
+            grads.setdefault(path, jnp.zeros_like(mean))
+    return grads, context.replace(active_leaves=active)
 
 
 def _beside(leaves: Leaves, slots: Leaves) -> Leaves:

@@ -17,9 +17,10 @@ from gradxform.engine.order import Route, check_order, count, routes, stepped
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.stage import Stage, find
 from gradxform.engine.state import State, is_optimizer_state
-from gradxform.numerics.dtypes import is_float, is_half
+from gradxform.numerics.dtypes import is_half
 from gradxform.trees.arrays import as_arrays
-from gradxform.trees.paths import FlatTree, PyTree, describe
+from gradxform.trees.checks import float_leaves
+from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe
 
 # The wrappers that return what they hold gives them, or zeros.
 _TRANSPARENT = {
@@ -98,39 +99,46 @@ def surroundings() -> Surroundings:
 
 def check_place(stage: Stage, around: Surroundings, flat: FlatTree, has_lr_scale: bool) -> None:
     """Refuse a place among optax's wrappers where `stage` would give a wrong result."""
-    own, floats = routes(stage, flat), {p: x for p, x in flat.leaves.items() if is_float(x)}
+    own, floats = routes(stage, flat), float_leaves(flat)
     before, after = ([n.routes() for n in side if own] for side in (around.before, around.after))
     whole = {p: sum((found.get(p, ()) for found in (*before, own, *after)), ()) for p in floats}
     check_order(whole[path] for path in own if path in whole)
+    if has_lr_scale:
+        _check_lr_scale(own, whole, around)
+    _check_result_is_final(stage, own, floats, around)
 
-    # Each gradxform transform in the chain gets the keyword, and scales all of its leaves.
-    others = [neighbour.state for neighbour in around.before + around.after]
-    if has_lr_scale and any(find(others, (State, OptaxState))):
-        for path, route in whole.items():
-            if not count(own.get(path, ()), "learning_rate") == count(route, "learning_rate") == 1:
-                raise ValueError(f"In `optax.chain`, `lr_scale` might apply twice. {_JOIN}")
 
+def _check_lr_scale(own: dict[str, Route], whole: dict[str, Route], around: Surroundings) -> None:
+    """Each gradxform transform in a chain gets the keyword, and scales all of its leaves."""
+    states = [neighbour.state for neighbour in around.before + around.after]
+    is_shared = any(find(states, (State, OptaxState)))
+    for path, route in whole.items():
+        ours, rates = (count(r, "learning_rate") for r in (own.get(path, ()), route))
+        if (rates and not ours) or (is_shared and rates != 1):
+            raise ValueError(f"In `optax.chain`, `lr_scale` might not apply exactly once. {_JOIN}")
+
+
+def _check_result_is_final(
+    stage: Stage, own: dict[str, Route], floats: Leaves, around: Surroundings
+) -> None:
+    """Nothing may change a step that has been rounded, or that an average has followed."""
     # A direction such as `scale_by_adam` is safe if a gradxform learning rate follows and rounds.
     is_direction = any(any(pipeline.columns()) for pipeline in find(stage, Pipeline))
     later = find([neighbour.state for neighbour in around.after], State)
-    steps = (
-        set(floats) if is_direction and not any(map(is_optimizer_state, later)) else stepped(own)
-    )
-    followed = {path for path, route in own.items() if count(route, "weights")}
-    fragile = followed | {path for path in steps & floats.keys() if is_half(floats[path])}
-    if not fragile:
-        return
-    if not around.altering:
-        fragile -= fragile.intersection(*(neighbour.untouched() for neighbour in around.after))
+    steps = floats if is_direction and not any(map(is_optimizer_state, later)) else stepped(own)
+    followed = {path for path in floats if count(own.get(path, ()), "weights")}
+    changed = followed | {path for path, x in floats.items() if path in steps and is_half(x)}
+    if changed and not around.altering:
+        changed -= changed.intersection(*(neighbour.untouched() for neighbour in around.after))
     wrapper = f"`optax.{[*around.altering, 'chain'][0]}`"
-    if fragile & followed:
+    if changed & followed:
         raise ValueError(
             f"{wrapper} may change the step that an average of the weights has followed. Put "
             "`average` or `schedule_free` around the whole optimizer."
         )
-    if fragile:
+    if changed:
         raise ValueError(
-            f"The dtype of {describe(min(fragile))} is {floats[min(fragile)].dtype}, where small "
+            f"The dtype of {describe(min(changed))} is {floats[min(changed)].dtype}, where small "
             f"steps vanish unless gradxform rounds them last, but {wrapper} changes them "
             f"afterwards. {_JOIN} For `optax.lookahead`, keep the parameters in float32."
         )

@@ -104,16 +104,14 @@ class Update(_Method):
 
     def _check_place(self, around: Surroundings, params: PyTree, has_lr_scale: bool) -> None:
         """Check each place once, so that an eager step does not pay for it."""
-        if not (
-            around.injections is None or has_lr_scale or _is_tracing() or around.injections == 0
-        ):
+        # `inject_hyperparams` makes a new optimizer at each step, so only the first is checked.
+        is_rebuilt = around.injections is not None and not _is_tracing()
+        if is_rebuilt and not has_lr_scale and np.any(around.injections):
             return
         leaves, structure = jax.tree.flatten(params)
-        key = (
-            *(tuple(weakref.ref(n.update) for n in side) for side in (around.before, around.after)),
-            *(around.wrappers, has_lr_scale, structure),
-            tuple(getattr(leaf, "dtype", None) for leaf in leaves),
-        )
+        dtypes = tuple(getattr(leaf, "dtype", None) for leaf in leaves)
+        neighbours = tuple(weakref.ref(n.update) for n in around.before + around.after)
+        key = around.wrappers, neighbours, len(around.after), has_lr_scale, structure, dtypes
         if key not in self._checked:
             flat = FlatTree.of(as_arrays(params))
             check_place(self.stage, around, flat, has_lr_scale)
@@ -194,10 +192,10 @@ def _is_tracing() -> bool:
 def _refuse_hidden_rate(stage: Stage, flat: FlatTree) -> None:
     """A rule that goes downhill by itself makes a step that the engine would not round."""
     half = {path for path, leaf in float_leaves(flat).items() if is_half(leaf)}
-    update = functools.partial(boundary.update, stage, None, {})
-    probe = Probe(Transformation(Init(stage), update))
-    half -= stepped(routes(stage, flat)) if half else set()
-    if half and "learning_rate" in only(probe.roles(set(flat.leaves), flat), half).values():
+    if not half or not (half := half - stepped(routes(stage, flat))):
+        return
+    probe = Probe(Transformation(Init(stage), functools.partial(boundary.update, stage, None, {})))
+    if "learning_rate" in only(probe.roles(set(flat.leaves), flat), half).values():
         raise ValueError(
             "A rule applies a learning rate itself, so its small steps would vanish in half "
             "precision. Return the direction, and end with `gx.scale_by_learning_rate`."
