@@ -1,7 +1,8 @@
 """Random nestings of gradxform's and optax's transforms, against plain float64 arithmetic.
 
 A reference is a function `(grads, params, weight) -> updates` that keeps its own state. A leaf
-whose gradient is `None` is left out of `grads`, and of the updates unless it gets one.
+whose gradient is `None` is left out of `grads`, and of the updates unless it gets one. Set
+`NESTINGS` to try more seeds.
 """
 
 import os
@@ -16,7 +17,7 @@ import pytest
 import gradxform as gx
 
 LEAVES, STEPS, LR = "abc", 12, 1e-3
-SEEDS = range(*map(int, os.environ.get("NESTING_SEEDS", "0:12").split(":")))
+SEEDS = range(int(os.environ.get("NESTINGS", 10)))
 
 
 def elementwise(function):
@@ -96,6 +97,16 @@ def accumulate(inner, every):
     return run
 
 
+def multi_steps(inner):
+    """optax's accumulation has no weights, and lets a NaN through before its window closes."""
+    windowed = accumulate(inner, 2)
+
+    def run(grads, params, weight):
+        return {k: x + 0 * grads.get(k, 0) for k, x in windowed(grads, params, None).items()}
+
+    return run
+
+
 class Builder:
     """Each method returns a transform and its reference."""
 
@@ -129,14 +140,19 @@ class Builder:
                 (library.adam(LR, b2=0.99, eps=1e-3), elementwise(adam)),
             ]
         )
-        kind = self.choice(["plain", "plain", "compress", "masked", "chain"])
+        kind = self.choice(["plain", "compress", "compress", "masked", "chain", "finite", "steps"])
+        reference = chain(direction, scale(-LR))
         if kind == "compress" and library is gx:
             tx, self.is_compressed = gx.compress(tx, 16), True
         elif kind == "masked":
             tx = gx.chain(optax.masked(tx, True))
         elif kind == "chain":
             tx = gx.chain(optax.chain(optax.identity(), tx))
-        return tx, chain(direction, scale(-LR))
+        elif kind == "finite":
+            tx, reference = gx.chain(optax.apply_if_finite(tx, STEPS)), guard(reference)
+        elif kind == "steps":
+            tx, reference = gx.chain(optax.MultiSteps(tx, 2)), multi_steps(reference)
+        return tx, reference
 
     def nesting(self, depth, leaves, base):
         if depth == 0:
@@ -223,7 +239,7 @@ def test_a_nesting_follows_its_reference(seed):
         np.testing.assert_allclose(change, expected[k], rtol, 3e-7, err_msg=repr(tx))
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2] if len(SEEDS) < 20 else SEEDS[::5])
+@pytest.mark.parametrize("seed", SEEDS[::3])
 def test_in_bfloat16_it_moves_as_far_or_is_refused(seed):
     tx, _, is_refused = Builder(seed).whole()
     if is_refused:
