@@ -92,7 +92,7 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Any:
     partition, rules = Partition.of(factors), []
     for index, factor in enumerate(factors.values()):
         mask = FirstMatch(partition, index)
-        is_vector = isinstance(factor, list | tuple) or getattr(factor, "ndim", 0)
+        is_vector = isinstance(factor, list | tuple) or getattr(factor, "ndim", 0) > 0
         rules.append(
             ScaleLayers(jnp.asarray(factor), mask=mask) if is_vector else Scale(factor, mask=mask)
         )

@@ -190,9 +190,8 @@ class ScheduleFree(Tracking):
         updates, weights = self.tracker.replace(rules=(rule,)).update(
             updates, state.weights, tracking
         )
-        return zero_unless(tracking.active, updates), ScheduleFreeState(
-            max_rate, weight_sum, weights, inner
-        )
+        new = ScheduleFreeState(max_rate, weight_sum, weights, inner)
+        return zero_unless(jnp.asarray(tracking.active), updates), new
 
 
 def _rates(stage: Stage) -> list[Rule]:
