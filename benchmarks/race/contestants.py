@@ -1,4 +1,8 @@
-"""The optimizers in the race. Only the learning rate differs between workloads."""
+"""The optimizers in the race. Only the learning rate differs between workloads.
+
+Our defaults were chosen on three of the workloads, so the rivals' decay coefficients were too:
+optax's own defaults need more steps there.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,7 +40,7 @@ def optax_muon(rate: optax.Schedule, **settings: float) -> Any:
 
 CONTESTANTS = {
     "adamw": Contestant("optax AdamW", lambda rate: optax.adamw(rate, b2=0.99)),
-    "optax-muon": Contestant("optax Muon", optax_muon),
+    "optax-muon": Contestant("optax Muon", lambda rate: optax_muon(rate, beta=0.9, adam_b2=0.95)),
     "muon": Contestant("gx.muon", lambda rate: gx.muon(rate)),
     "soap": Contestant("gx.soap", lambda rate: gx.soap(rate)),
     "schedule-free": Contestant(

@@ -48,7 +48,8 @@ def print_speeds(unit: str, costs: Costs, rival: str) -> None:
     others = [name for name in entered if name != rival]
     groups = {title(name): [name] for name in costs}
     groups["**Geometric mean**"] = list(costs)
-    groups["The same, held out only"] = [name for name in costs if WORKLOADS[name].held_out]
+    groups["Mean, not held out"] = [name for name in costs if not WORKLOADS[name].held_out]
+    groups["Mean, held out"] = [name for name in costs if WORKLOADS[name].held_out]
     heading = f"{CONTESTANTS[rival].label}'s {unit} over those of"
     report.header(heading, *(CONTESTANTS[name].label for name in others))
     for label, names in groups.items():

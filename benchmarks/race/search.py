@@ -5,13 +5,14 @@ A schedule is fitted to the length of its run, so each number of steps needs a r
 
 import functools
 import math
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
 Train = Callable[[float, int, int], float]  # (rate, steps, seed) -> score, lower being better
 
 ROUGH_RUNS, LENGTH_RUNS, FINE_RUNS = 5, 3, 5  # tuning runs, the same for every optimizer
-TUNING_SEED, SEEDS = 0, (1, 2, 3)
+SEEDS = (1, 2, 3)  # steps are counted on these; tuning uses 0, -1, ...
 PATIENCE = 3  # the longest run, as a multiple of the workload's usual steps
 PRECISION = 1.25  # the widest ratio of steps to interpolate across
 
@@ -22,31 +23,36 @@ class Result(NamedTuple):
     grid: list[tuple[float, float]]  # the rates and scores that `rate` was the best of
 
 
-def search(train: Train, target: float, rate: float, steps: int) -> Result:
-    """Tune on one seed, starting from a usual rate and length, and count steps on three others."""
+def search(
+    train: Train, target: float, rate: float, steps: int, tuning_seeds: int = 1, rounds: int = 1
+) -> Result:
+    """Tune from a usual rate and length, and then count the steps on three fresh seeds."""
 
-    def score(rate: float, steps: int, seed: int = TUNING_SEED) -> float:
+    def on_seed(rate: float, steps: int, seed: int) -> float:
         value = train(rate, steps, seed)
         return max(value, 1e-30) if math.isfinite(value) else math.inf
 
+    def score(rate: float, steps: int) -> float:
+        return statistics.geometric_mean(on_seed(rate, steps, -i) for i in range(tuning_seeds))
+
     longest, steps = PATIENCE * steps, steps // 3
     rate, grid = best_rate(functools.partial(score, steps=steps), rate, ROUGH_RUNS)
-    scores = {steps: grid[rate]}
-    for _ in range(LENGTH_RUNS):
+    for _ in range(rounds):
+        scores = {steps: grid[rate]}
+        for _ in range(LENGTH_RUNS):
+            steps = min(round(estimate(scores, target, stride=2)), longest)
+            scores[steps] = score(rate, steps)
+        # The best rate depends on the length of the run, which is now better known.
         steps = min(round(estimate(scores, target, stride=2)), longest)
-        scores[steps] = score(rate, steps)
-
-    # The best rate depends on the length of the run, which is only now roughly known.
-    steps = min(round(estimate(scores, target, stride=2)), longest)
-    rate, grid = best_rate(functools.partial(score, steps=steps), rate, FINE_RUNS)
+        rate, grid = best_rate(functools.partial(score, steps=steps), rate, FINE_RUNS)
     if not min(grid) < rate < max(grid):
         raise RuntimeError(
             f"The best rate, {rate:.3g}, lies at the edge of its grid: {grid}. "
-            "Move the workload's `rate` towards it, or give every optimizer more tuning runs."
+            "Move the workload's `rate` towards it, or raise its `rounds`."
         )
     counts = []
     for seed in SEEDS:
-        count = steps_needed(functools.partial(score, rate, seed=seed), target, steps, longest)
+        count = steps_needed(functools.partial(on_seed, rate, seed=seed), target, steps, longest)
         counts.append(count)
         steps = round(min(count, longest))
     return Result(rate, counts, sorted(grid.items()))

@@ -25,6 +25,8 @@ class Workload(abc.ABC):
     target: float  # the score to reach: about what tuned AdamW reaches in `steps`
     steps: int
     rate: float  # where every optimizer's search begins: about AdamW's best
+    tuning_seeds = 1  # how many seeds each tuning run averages over
+    rounds = 1  # how often the search fits the length to the rate, and the rate to the length
     held_out = False  # whether it had no part in choosing gradxform's defaults
 
     @abc.abstractmethod
@@ -45,6 +47,14 @@ def layer(key: Array, *shape: int, gain: float = 1.0) -> Any:
 
 def dense(layer: Any, x: Array) -> Array:
     return x @ layer["kernel"] + layer["bias"]
+
+
+def convolve(layer: Any, x: Array, stride: int) -> Array:
+    """A 3 by 3 convolution as a matrix product. XLA's own is very slow inside a loop on a CPU."""
+    side, x = x.shape[1], jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    shifts = [slice(start, start + side, stride) for start in range(3)]
+    patches = jnp.concatenate([x[:, rows, columns] for rows in shifts for columns in shifts], -1)
+    return patches @ layer["kernel"].reshape(patches.shape[-1], -1) + layer["bias"]
 
 
 def mlp(key: Array, widths: Sequence[int], gain: float) -> Any:
@@ -134,6 +144,7 @@ class Burgers(Workload):
     """
 
     target, steps, rate = 2.1e-3, 2000, 1e-2
+    tuning_seeds = 3  # one seed's score varies severalfold, so it would pick a rate by luck
 
     def init(self, key: Array) -> Any:
         return mlp(key, (2, 32, 32, 32, 32, 32, 1), gain=1.0)
@@ -224,11 +235,7 @@ class Convolution(Workload):
     def _nats(self, params: Any, key: Array, rows: Array) -> Array:
         x = jax.vmap(self._distort)(random.split(key, len(rows)), self.images[rows])[..., None]
         for i, stride in enumerate(self.STRIDES):
-            conv, layout = params[f"conv_{i}"], ("NHWC", "HWIO", "NHWC")
-            x = jax.lax.conv_general_dilated(
-                x, conv["kernel"], (stride, stride), "SAME", dimension_numbers=layout
-            )
-            x = jax.nn.relu(x + conv["bias"])
+            x = jax.nn.relu(convolve(params[f"conv_{i}"], x, stride))
         x = jax.nn.relu(dense(params["hidden"], x.reshape(len(rows), -1)))
         return cross_entropy(dense(params["head"], x), self.labels[rows]).mean()
 
@@ -248,6 +255,7 @@ class Factorization(Workload):
     """
 
     target, steps, rate, held_out = 1e-4, 300, 0.2, True
+    rounds = 4  # with no noise, the best rate falls steeply as the run grows longer
     RANK = 32
 
     def __init__(self) -> None:
