@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 
 import gradxform as gx
+from gradxform.trees.matrices import Matrices
+from gradxform.trees.paths import FlatTree
 
 LR = 1e-3
 
@@ -22,20 +24,16 @@ def by_name(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: str(path[-1].key == "bias"), params)
 
 
-def optax_muon(learning_rate: Any) -> Any:
-    """optax's Muon, on the same leaves as ours and with the same size of step."""
+def optax_muon(rate: Any, **settings: float) -> Any:
+    """optax's Muon on the leaves and axes that ours takes, with steps of the same size."""
 
-    def matrices(params: Any) -> Any:
-        chosen = gx.muon_matrices(params)
-
-        def axes(path: Any, _: Any) -> Any:
-            is_matrix = jax.tree_util.keystr(path, simple=True, separator="/") in chosen
-            return optax.contrib.MuonDimensionNumbers() if is_matrix else None
-
-        return jax.tree.map_with_path(axes, params)
+    def dimension_numbers(params: Any) -> Any:
+        flat = FlatTree.of(params)
+        chosen = Matrices.of(None, None).choose(flat).items()
+        return flat.build({p: optax.contrib.MuonDimensionNumbers(*axes) for p, axes in chosen})
 
     return optax.contrib.muon(
-        learning_rate, muon_weight_dimension_numbers=matrices, consistent_rms=0.2
+        rate, consistent_rms=0.2, muon_weight_dimension_numbers=dimension_numbers, **settings
     )
 
 
@@ -69,6 +67,15 @@ RECIPES = {
     "adam": Recipe(gx.adam(LR), optax.adam(LR)),
     "adamw": Recipe(gx.adamw(LR), optax.adamw(LR)),
     "lion": Recipe(gx.lion(LR), optax.lion(LR)),
+    "adafactor": Recipe(gx.adafactor(LR), optax.adafactor(LR)),
+    "average": Recipe(
+        gx.average(gx.adamw(LR), 0.999), optax.chain(optax.adamw(LR), optax.ema(0.999))
+    ),
+    "schedule_free": Recipe(
+        gx.schedule_free(gx.adamw(LR, b1=0.0)),
+        optax.contrib.schedule_free(optax.adamw(LR, b1=0.0), LR),
+    ),
+    "soap": Recipe(gx.soap(LR), optax_muon(LR), window=10),  # optax has no SOAP
     "decay+sgd": Recipe(
         gx.chain(gx.weight_decay(0.1), gx.sgd(LR)),
         optax.chain(optax.add_decayed_weights(0.1), optax.sgd(LR)),

@@ -1,6 +1,6 @@
 """A whole training step on an embedding table, with row-sparse and with dense gradients.
 
-`python -m benchmarks.sparse --help`. PyTorch's sparse optimizers join if the `torch` extra is there.
+`python -m benchmarks.sparse --help`. With the `torch` extra, it times PyTorch too.
 """
 
 import argparse

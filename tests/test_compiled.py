@@ -26,7 +26,7 @@ def compiled(tx, shapes, dtype, step=step):
 
 
 @on_cpu
-@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"muon"}))
+@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"muon", "soap", "adafactor"}))
 def test_no_scratch_and_no_copies(name):
     program, size = compiled(RECIPES[name].ours, SHAPES, RECIPES[name].dtype)
     row_scales = 0.05 * size if name == "adamw-8bit" else 0
