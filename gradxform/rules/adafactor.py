@@ -8,7 +8,7 @@ from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
 from gradxform.numerics.arguments import Decay, Limit, NonNegative, Positive, Rate
-from gradxform.numerics.elementwise import abs_sq, keep_squarable, safe_sqrt
+from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.numerics.sharding import require_whole
 
 
@@ -38,18 +38,16 @@ class ScaleByFactoredRms(Rule):
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         require_whole(grad, "Adafactor")
-        decay, squares, axes = step.shared, abs_sq(grad) + self.eps, self._averaged_axes(grad.shape)
+        decay, axes = step.shared, self._averaged_axes(grad.shape)
         if not axes:
-            slots["v"] = decay * slots["v"] + (1 - decay) * squares
+            slots["v"] = decay * slots["v"] + (1 - decay) * (abs_sq(grad) + self.eps)
             return grad / safe_sqrt(slots["v"])
         for name, axis in axes.items():
-            slots[name] = decay * slots[name] + (1 - decay) * _mean(squares, axis).squeeze(axis)
+            slots[name] = decay * slots[name] + (1 - decay) * (abs_sq(grad).mean(axis) + self.eps)
         rows, columns = (jnp.expand_dims(slots[name], axis) for name, axis in axes.items())
-        return (
-            grad
-            * (1 / safe_sqrt(rows))
-            * (safe_sqrt(_mean(rows, axes["v_col"])) / safe_sqrt(columns))
-        )
+        # Dividing first keeps the sum finite where the rows have saturated.
+        mean = jnp.sum(rows / rows.shape[axes["v_col"]], axes["v_col"], keepdims=True)
+        return grad * (safe_sqrt(mean) / safe_sqrt(rows)) * (1 / safe_sqrt(columns))
 
     def _averaged_axes(self, shape: tuple[int, ...]) -> dict[str, int]:
         """The longest axis and the next, or nothing if the leaf is not factored."""
@@ -103,10 +101,5 @@ class Shrink(Rule):
         return grad - self.weight_decay_rate * param
 
 
-def _mean(squares: Array, axis: int) -> Array:
-    """Dividing first keeps a sum of huge squares finite."""
-    return jnp.sum(squares / squares.shape[axis], axis, keepdims=True)
-
-
 def _rms(x: Array) -> Array:
-    return safe_sqrt(jnp.sum(abs_sq(keep_squarable(x)) / max(x.size, 1)))
+    return safe_sqrt(jnp.sum(abs_sq(x)) / max(x.size, 1))
