@@ -26,11 +26,13 @@ def merged(indices: jax.Array, values: jax.Array, length: int) -> tuple[jax.Arra
 
 
 def take(table: jax.Array, indices: Any) -> jax.Array:
-    """Some rows, with zeros for no row."""
+    """Some rows. In place of no row it gives the last, which is faster than filling in zeros."""
     sharding = explicit_sharding(table)
     replicated = sharding and sharding.update(spec=jax.P())
-    return table.at[indices].get(mode="fill", fill_value=0, out_sharding=replicated)
+    return table.at[indices].get(mode="clip", wrap_negative_indices=False, out_sharding=replicated)
 
 
 def put(table: jax.Array, indices: Any, rows: jax.Array) -> jax.Array:
-    return table.at[indices].set(rows, mode="drop", out_sharding=explicit_sharding(table))
+    return table.at[indices].set(
+        rows, mode="drop", wrap_negative_indices=False, out_sharding=explicit_sharding(table)
+    )
