@@ -51,7 +51,7 @@ class Storage(Settings):
         """Store a slot's first value, or one that comes from another state."""
         dtype = self.dtype(slot, value)
         split_vectors = dtype.itemsize == value.ndim == 1 and flat.cached(_has_few_vectors)
-        return jax.tree.map(self.send, _pack(self.split(value), dtype, split_vectors))
+        return jax.tree.map(self.send, pack_array(self.split(value), dtype, split_vectors))
 
     def split(self, x: jax.Array) -> jax.Array:
         """Shard a new array of state over the replicas."""
@@ -107,7 +107,9 @@ def _has_few_vectors(flat: FlatTree) -> bool:
 
 
 @jax.jit(static_argnames=("dtype", "split_vectors"))
-def _pack(value: jax.Array, dtype: Any, split_vectors: bool) -> Stored:
-    empty = formats.blank(value, dtype, split_vectors)
-    data, scale = formats.encode(value, empty, formats.TO_NEAREST)
-    return Stored(full_like(value, data), scale)
+def pack_array(value: jax.Array, dtype: Any, split_vectors: bool) -> Stored:
+    """The nearest values that a format has."""
+    stored = formats.encode(value, formats.blank(value, dtype, split_vectors), formats.TO_NEAREST)
+    if dtype == jnp.uint8:  # squares round relative to their old codes, and from zeros 4% too high
+        stored = formats.encode(value, stored, formats.TO_NEAREST)
+    return stored._replace(data=full_like(value, stored.data))
