@@ -1,5 +1,6 @@
 """JAX optimizers and regularizers that go wherever an optax transformation does."""
 
+from gradxform.conversion import convert
 from gradxform.engine.rule import Rule, Slot, Step
 from gradxform.flatness import sam, sharpness
 from gradxform.matrix_optimizers import muon, muon_matrices, scale_by_muon, scale_by_soap, soap
@@ -63,6 +64,7 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "compress",
+    "convert",
     "early_stopping",
     "eval_params",
     "freeze",
