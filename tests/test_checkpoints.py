@@ -1,5 +1,7 @@
-"""Saving and resuming, through Orbax and `flax.serialization`."""
+"""Saving and resuming, through Orbax, `flax.serialization` and pickle."""
 
+import functools
+import itertools
 import signal
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import serialization, traverse_util
 
 import gradxform as gx
 from tests.programs import checkpoints
@@ -26,37 +28,113 @@ from tests.support import (
 )
 
 LIBRARIES = ["flax", "orbax"]
-FOLDERS = sorted((ROOT / "tests/checkpoints").iterdir())
+FOLDERS = FIRST, *_, LATEST = sorted((ROOT / "tests/checkpoints").iterdir())
+SAVED = [(folder, name) for folder in FOLDERS for name in recipes(folder)]
+
+
+def is_first_format(folder, name):
+    return folder == FIRST and name.endswith("bit")
+
+
+@functools.cache
+def restored(folder, library):
+    """Every run in a folder that restores straight into today's template."""
+    names = [name for name in recipes(folder) if not is_first_format(folder, name)]
+    return load(folder, library, {name: start(folder, name) for name in names})
+
+
+untyped = functools.cache(load)
 
 
 def test_a_killed_run_resumes_bit_for_bit_in_another_process(tmp_path):
-    finish(start_python(checkpoints.__file__, FOLDERS[-1], tmp_path), -signal.SIGKILL)
-    txs = recipes(FOLDERS[-1])
-    for library in LIBRARIES:
-        for name, run in load(tmp_path, library, txs).items():
-            tx = txs[name]
-            assert_same(advance(tx, run, range(3, 6)), advance(tx, start(name, tx), range(6)))
+    names = ["wrappers", "bfloat16", "16bit", "8bit"]
+    finish(start_python(checkpoints.__file__, LATEST, tmp_path, *names), -signal.SIGKILL)
+    fresh = {name: start(LATEST, name) for name in names}
+    for library in [*LIBRARIES, "pickle"]:
+        for name, run in load(tmp_path, library, fresh).items():
+            unbroken = advance(LATEST, name, fresh[name], range(6))
+            assert_same(advance(LATEST, name, run, range(3, 6)), unbroken)
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
-def test_released_state_loads_whole_and_continues(folder):
-    saved = serialization.msgpack_restore((folder / "flax.msgpack").read_bytes())
-    txs = {name: tx for name, tx in recipes(folder).items() if not name.endswith("bit")}
-    for library in LIBRARIES:
-        runs = load(folder, library, txs)
-        assert_same(serialization.to_state_dict(runs), {name: saved[name] for name in txs})
-        for name, run in runs.items():
-            tx = recipes(folder)[name]
-            new = jax.tree.map(np.float32, advance(tx, run, range(3, 6))["params"])
-            if name == "bfloat16":  # the dither may change, so follow float32 from the same point
-                exact = run | {"params": optax.tree.cast(run["params"], jnp.float32)}
-                expected = advance(tx, exact, range(3, 6))["params"]
-                assert_close(new, expected, rtol=3 / 128, atol=3e-4)
-                assert abs(np.mean(new["dense"]["kernel"] - expected["dense"]["kernel"])) < 5e-4
-            else:
-                expected = advance(tx, start(name, tx), range(6))["params"]
-                errors = jax.tree.map(lambda a, b: np.abs(a - b).mean(), new, expected)
-                assert max(jax.tree.leaves(errors)) < 1e-5
+@pytest.mark.parametrize(("folder", "name"), SAVED, ids=lambda x: getattr(x, "name", x))
+def test_released_state_loads_whole_and_continues(folder, name):
+    tx, saved = recipes(folder)[name], untyped(folder, "flax")[name]
+    params = saved["params"]
+    states = [
+        gx.convert(untyped(folder, library)[name]["state"], tx, params)
+        for library in [*LIBRARIES, "pickle"]
+    ]
+    if not is_first_format(folder, name):
+        states += [restored(folder, library)[name]["state"] for library in [*LIBRARIES, "pickle"]]
+        assert_same(serialization.to_state_dict(states[0]), saved["state"])
+    for state in states[1:]:
+        assert_same(state, states[0])
+
+    run = {"params": params, "state": states[0]}
+    new = optax.tree.cast(advance(folder, name, run, range(3, 6))["params"], jnp.float32)
+    if name == "bfloat16":  # the dither may change, so follow float32 from the same point
+        exact = run | {"params": optax.tree.cast(params, jnp.float32)}
+        expected = advance(folder, name, exact, range(3, 6))["params"]
+        assert_close(new, expected, rtol=3 / 128, atol=3e-4)
+        assert abs(np.mean(new["dense"]["kernel"] - expected["dense"]["kernel"])) < 5e-4
+    elif name.endswith("bit") or name == "mu_dtype":
+        plain = {"vector_8bit": "momentum", "mu_dtype": "adam"}.get(name, "bfloat16")
+        plain = recipes(folder)[plain]
+        before = advance(folder, name, start(folder, name, plain), range(3), plain)
+        after = advance(folder, name, before, range(3, 6), plain)
+        ours = flat(new) - flat(params)
+        exact = flat(after["params"]) - flat(before["params"])
+        bound = 0.08 if name.endswith("8bit") else 0.005
+        assert np.linalg.norm(ours - exact) < bound * np.linalg.norm(exact)
+    else:
+        expected = advance(folder, name, start(folder, name), range(6))["params"]
+        errors = jax.tree.map(lambda a, b: np.abs(a - b).mean(), new, expected)
+        assert max(jax.tree.leaves(errors)) < 1e-5
+
+
+def flat(params):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(params)])
+
+
+def test_the_saved_states_hold_every_kind_of_scale():
+    scales = [run["state"].get("mu_scale") for run in untyped(LATEST, "flax").values()]
+    scales.append(untyped(LATEST, "flax")["vector_8bit"]["state"]["trace_scale"])
+    kinds = {(x.dtype.name, min(x.ndim, 2)) for x in jax.tree.leaves(scales)}
+    assert kinds == {("uint8", 2), ("float32", 2), ("float32", 0), ("uint8", 1)}
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_second_format_and_any_other_never_load_into_each_others_templates(library, tmp_path):
+    runs = {(folder.name, name): untyped(folder, "pickle")[name] for folder, name in SAVED}
+    second = [("2", "16bit"), ("2", "8bit")]
+    states = {key: runs[key]["state"] for key in [*second, ("1", "16bit"), ("1", "8bit")]}
+    states["2", "adam"] = runs["2", "adam"]["state"]
+
+    def restore(key, template):
+        if library == "flax":
+            return serialization.from_bytes(template, serialization.to_bytes(states[key]))
+        with ocp.StandardCheckpointer() as checkpointer:
+            if not (path := tmp_path / "_".join(key)).exists():
+                checkpointer.save(path, states[key])
+                checkpointer.wait_until_finished()
+            return checkpointer.restore(path, template)
+
+    for saved, template in itertools.product(states, states):
+        if saved == template:
+            assert_same(restore(saved, states[template]), states[saved])
+        elif saved in second or template in second:
+            with pytest.raises(ValueError, match="do not match"):
+                restore(saved, states[template])
+
+
+def test_8_bit_state_has_no_slash_in_its_keys(tmp_path):
+    state, fresh = restored(LATEST, "flax")["8bit"]["state"], start(LATEST, "8bit")["state"]
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    checkpointer.save(tmp_path / "state", state)
+    assert_same(checkpointer.restore(tmp_path / "state", item=fresh), state)
+    flattened = traverse_util.flatten_dict(serialization.to_state_dict(state), sep="/")
+    nested = traverse_util.unflatten_dict(flattened, sep="/")
+    assert_same(serialization.from_state_dict(fresh, nested), state)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
