@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradxform.engine.chain import Chain
 from gradxform.engine.freezing import Trained
 from gradxform.engine.order import check_order, routes, stepped
-from gradxform.engine.stage import Context, Part, Stage, find, only, walk
+from gradxform.engine.stage import Context, Stage, find, only, walk
 from gradxform.engine.state import State
 from gradxform.engine.storage import Storage
 from gradxform.numerics import random, rows
@@ -66,52 +66,43 @@ def update(
         raise ValueError("`Rows` need their table: call `update(grads, state, params)`.")
     check_gradients(given, flat, "gradient")
     trained, floats = Trained.of(stage, flat), only(float_leaves(given), float_leaves(flat))
-    sharded = {
-        p: s
-        for part in walk(stage, flat)
-        for s in _storages(part)
-        if s.axis
-        for p in part.paths
-        if p not in sparse
-    }
-
-    def shares(leaves: Leaves) -> Leaves:
-        return {p: sharded[p].share(x) if p in sharded else x for p, x in leaves.items()}
+    sharded = only(_sharded_leaves(stage, flat), flat.leaves.keys() - sparse)
 
     with jax.numpy_dtype_promotion("standard"):
-        grads, own, indices = shares(only(floats, trained.leaves)), shares(trained.leaves), {}
+        # Stages see only what a replica works on: its share of a leaf, or a table's batch of rows.
+        grads, own, indices = only(floats, trained.leaves), dict(trained.leaves), {}
+        for leaves in grads, own:
+            leaves |= {path: sharded[path].share(leaves[path]) for path in only(sharded, leaves)}
         for path, x in only(sparse, grads).items():
             indices[path], grads[path] = rows.merged(x.indices, x.values, len(own[path]))
             own[path] = rows.take(own[path], indices[path])
-        context = Context(
-            flat,
-            None if params is None else own,
-            lr_scale,
-            extras=extras,
-            delays=trained.first_call,
-            rows=indices,
-        )
+
+        context = Context(flat, None if params is None else own, lr_scale, extras=extras)
+        context = context.replace(delays=trained.first_call, rows=indices)
         updates, new_state = stage.update(trained.thawed(grads, stage, state), state, context)
         updates = _round(stage, state, trained.thawed(updates, stage, state), grads, context)
-        for path, leaf in flat.leaves.items():
-            if not is_hole(leaf):
-                dtype = jnp.promote_types(leaf.dtype, floats.get(path, leaf).dtype)
-                if path in sparse:  # a frozen table gets no rows, since dense zeros would cost
-                    values = updates.get(path, sparse[path].values[:0]).astype(dtype)
-                    updates[path] = Rows(indices.get(path, ()), values)  # type: ignore[assignment]
-                else:
-                    step = (updates[path] if path in updates else jnp.zeros_like(leaf)).astype(
-                        dtype
-                    )
-                    step = gathered(step, sharded[path].axis) if path in sharded else step
-                    updates[path] = sharded_like(step, leaf)
-    return flat.build(updates), new_state
+
+        def whole(path: str, param: jax.Array) -> Any:
+            dtype = jnp.promote_types(param.dtype, floats.get(path, param).dtype)
+            if path in sparse:  # a frozen table gets no rows, since dense zeros would cost a pass
+                values = updates.get(path, sparse[path].values[:0])
+                return Rows(indices.get(path, ()), values.astype(dtype))
+            step = (updates[path] if path in updates else jnp.zeros_like(param)).astype(dtype)
+            step = gathered(step, sharded[path].axis) if path in sharded else step
+            return sharded_like(step, param)
+
+        result = {path: whole(path, x) for path, x in flat.leaves.items() if not is_hole(x)}
+    return flat.build(result), new_state
 
 
-def _storages(part: Part) -> list[Storage]:
-    """The policies of a stage itself, and not of those inside it."""
-    own = [value for value in vars(part.stage).values() if not any(find(value, Stage))]
-    return list(find(own, Storage))
+def _sharded_leaves(stage: Stage, flat: FlatTree) -> dict[str, Any]:
+    """The storage policy of each leaf that is under `shard_state`."""
+    found: dict[str, Storage] = {}
+    for part in walk(stage, flat):
+        own = [value for value in vars(part.stage).values() if not any(find(value, Stage))]
+        for storage in find(own, Storage):
+            found |= dict.fromkeys(part.paths if storage.axis else (), storage)
+    return found
 
 
 def _round(stage: Stage, state: Any, updates: Leaves, grads: Leaves, context: Context) -> Leaves:

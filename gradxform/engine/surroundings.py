@@ -72,15 +72,16 @@ class Surroundings(NamedTuple):
 
 def surroundings() -> Surroundings:
     """Read the call stack, as far up as any gradxform transform that holds these wrappers."""
-    wrappers, before, after = [], [], []  # type: list[str], list[Neighbour], list[Neighbour]
+    wrappers: list[str] = []
+    before: list[Neighbour] = []
+    after: list[Neighbour] = []
     frame, injections = inspect.currentframe(), None
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")
         if module in ("gradxform.engine.foreign", "gradxform.engine.probe"):
             break
-        if not (
-            match := module.startswith("optax.") and _WRAPPER_METHOD.match(frame.f_code.co_qualname)
-        ):
+        match = module.startswith("optax.") and _WRAPPER_METHOD.match(frame.f_code.co_qualname)
+        if not match:
             continue
         wrappers.append(owner := match[1])
         names = frame.f_locals if match[2] == "update" else {}
