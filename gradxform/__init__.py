@@ -1,6 +1,15 @@
 """JAX optimizers and regularizers that go wherever an optax transformation does."""
 
 from gradxform.conversion import convert
+from gradxform.directions import (
+    scale_by_adadelta,
+    scale_by_adafactor,
+    scale_by_adagrad,
+    scale_by_adam,
+    scale_by_lion,
+    scale_by_momentum,
+    scale_by_rms,
+)
 from gradxform.engine.rule import Rule, Slot, Step
 from gradxform.flatness import sam, sharpness
 from gradxform.matrix_optimizers import muon, muon_matrices, scale_by_muon, scale_by_soap, soap
@@ -27,15 +36,8 @@ from gradxform.transforms import (
     gradient_noise,
     l1_penalty,
     record_norm,
-    scale_by_adadelta,
-    scale_by_adafactor,
-    scale_by_adagrad,
-    scale_by_adam,
     scale_by_learning_rate,
-    scale_by_lion,
-    scale_by_momentum,
     scale_by_path,
-    scale_by_rms,
     weight_decay,
 )
 from gradxform.trees.norm import global_norm

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform import transforms as pieces
+from gradxform import directions, transforms
 from gradxform.engine.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Rate,
@@ -34,13 +34,13 @@ def sgd(
     -0.5
     """
     if momentum is not None:
-        direction = pieces.scale_by_momentum(
+        direction = directions.scale_by_momentum(
             momentum, nesterov, accumulator_dtype=accumulator_dtype
         )
         return descend(direction, learning_rate)
     if nesterov:
         raise ValueError("`nesterov=True` needs a `momentum`, such as 0.9.")
-    return descend(pieces.chain(), learning_rate)
+    return descend(transforms.chain(), learning_rate)
 
 
 @transformation
@@ -85,7 +85,7 @@ def adagrad(
     >>> float(tx.update(8.0, tx.init(0.0))[0])
     -0.5
     """
-    direction = pieces.scale_by_adagrad(
+    direction = directions.scale_by_adagrad(
         initial_accumulator_value, eps, eps_in_sqrt, per_row=per_row
     )
     return descend(direction, learning_rate)
@@ -108,11 +108,11 @@ def adadelta(
     >>> round(float(tx.update(1.0, tx.init(0.0))[0]), 5)
     -0.00316
     """
-    penalty = pieces.chain()
+    penalty = transforms.chain()
     if weight_decay is not None:
         penalty = decayed(penalty, weight_decay, weight_decay_mask)
-    direction = pieces.scale_by_adadelta(rho, eps)
-    return pieces.chain(penalty, direction, pieces.scale_by_learning_rate(learning_rate))
+    direction = directions.scale_by_adadelta(rho, eps)
+    return transforms.chain(penalty, direction, transforms.scale_by_learning_rate(learning_rate))
 
 
 @transformation
@@ -137,7 +137,7 @@ def rmsprop(
     >>> float(tx.update(3.0, tx.init(0.0))[0])
     -1.0
     """
-    direction = pieces.scale_by_rms(
+    direction = directions.scale_by_rms(
         decay,
         eps,
         eps_in_sqrt,
@@ -145,7 +145,7 @@ def rmsprop(
         initial_scale=initial_scale,
         bias_correction=bias_correction,
     )
-    return pieces.chain(direction, sgd(learning_rate, momentum, nesterov))
+    return transforms.chain(direction, sgd(learning_rate, momentum, nesterov))
 
 
 @transformation
@@ -170,7 +170,7 @@ def adam(
     >>> round(float(tx.update(30.0, tx.init(0.0))[0]), 5)
     -0.1
     """
-    direction = pieces.scale_by_adam(
+    direction = directions.scale_by_adam(
         b1, b2, eps, nesterov, eps_hat, eps_root=eps_root, mu_dtype=mu_dtype
     )
     return descend(direction, learning_rate)
@@ -196,7 +196,7 @@ def adamw(
     >>> float(tx.update(0.0, tx.init(8.0), 8.0)[0])
     -1.0
     """
-    direction = pieces.scale_by_adam(
+    direction = directions.scale_by_adam(
         b1, b2, eps, nesterov, eps_hat, eps_root=eps_root, mu_dtype=mu_dtype
     )
     return descend(decayed(direction, weight_decay, mask), learning_rate)
@@ -220,7 +220,7 @@ def lion(
     >>> float(tx.update(30.0, tx.init(0.0), 0.0)[0])
     -0.5
     """
-    direction = pieces.scale_by_lion(b1, b2, mu_dtype)
+    direction = directions.scale_by_lion(b1, b2, mu_dtype)
     return descend(decayed(direction, weight_decay, mask), learning_rate)
 
 
@@ -252,7 +252,9 @@ def adafactor(
     """
     check_annotated("multiply_by_parameter_scale", multiply_by_parameter_scale, bool)
     steps: list[Any] = [
-        pieces.scale_by_adafactor(min_dim_size_to_factor, decay_rate, decay_offset, eps, factored)
+        directions.scale_by_adafactor(
+            min_dim_size_to_factor, decay_rate, decay_offset, eps, factored
+        )
     ]
     if clipping_threshold is not None:
         steps.append(ClipByRms(clipping_threshold))
@@ -263,16 +265,16 @@ def adafactor(
         steps.append(SmoothSteps(momentum, as_float_dtype(dtype_momentum)))
     if weight_decay_rate is not None:
         steps.append(Shrink(weight_decay_rate, mask=weight_decay_mask))
-    return pieces.chain(*steps)
+    return transforms.chain(*steps)
 
 
 def descend(direction: Transformation, learning_rate: ScalarOrSchedule) -> Transformation:
     """A direction, then the learning rate."""
     check_annotated("learning_rate", learning_rate, Rate)
-    return pieces.chain(direction, pieces.scale_by_learning_rate(learning_rate))
+    return transforms.chain(direction, transforms.scale_by_learning_rate(learning_rate))
 
 
 def decayed(direction: Transformation, weight_decay: ScalarOrSchedule, mask: Any) -> Transformation:
     """A direction, then decoupled weight decay."""
     check_annotated("weight_decay", weight_decay, Rate)
-    return pieces.chain(direction, pieces.weight_decay(weight_decay, mask))
+    return transforms.chain(direction, transforms.weight_decay(weight_decay, mask))

@@ -23,7 +23,8 @@ def groups(by_pattern: Mapping[Any, Any]) -> Stage:
     """Give each leaf the transform of the first pattern that matches its path.
 
     A leaf with no group is an error, as is a pattern that takes no leaf. End with `"*"` for
-    "all the rest". The state is a dict from each pattern to its transform's state.
+    "all the rest". The state is a dict from each pattern to its transform's state, so a
+    pattern with `/` needs Orbax's default OCDBT storage.
 
     >>> tx = gx.groups({"*/bias": gx.sgd(1.0), "*": gx.sgd(0.5)})
     >>> ones = {"bias": 1.0, "kernel": 1.0}
