@@ -53,6 +53,18 @@ def sharded_like(x: jax.Array, other: Any) -> jax.Array:
     return jax.sharding.reshard(x, explicit_sharding(other) or NamedSharding(mesh_of(x), P()))
 
 
+def without_repeats(spec: Sequence[Any]) -> tuple[Any, ...]:
+    """`spec` with each entry kept only where it first occurs, as a square factor needs."""
+    return tuple(None if entry in spec[:dim] else entry for dim, entry in enumerate(spec))
+
+
+def with_spec(x: jax.Array, spec: Sequence[Any]) -> jax.Array:
+    """`x` with this sharding in its type."""
+    if tuple(jax.typeof(x).sharding.spec) == tuple(spec):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh_of(x), P(*spec)))
+
+
 def unsharded(x: jax.Array) -> jax.Array:
     """`x` replicated on an explicit mesh, which refuses to reshape or contract a sharded axis."""
     return jax.sharding.reshard(x, NamedSharding(mesh_of(x), P())) if explicit_sharding(x) else x
@@ -103,8 +115,24 @@ def split(x: jax.Array, axis: str) -> jax.Array:
         return jax.sharding.reshard(x, NamedSharding(mesh, P(*spec)))
     if axis not in spec:
         return x
+    if mesh.size > mesh.shape[axis] and x.ndim > 1:
+        return _split_where_free(x, axis)
     spec = tuple(axis if entry == axis else P.UNCONSTRAINED for entry in spec)
     return _constrain(x, NamedSharding(mesh, P(*spec)))
+
+
+def _split_where_free(x: jax.Array, axis: str) -> jax.Array:
+    """Let the compiler add a mesh axis to a dimension that other automatic axes leave free.
+
+    Types do not show which those are, and a constraint on the wrong one would replace its tensor
+    parallelism. A sharding that reaches `x` through a broadcast yields to the one that it has.
+    """
+    for dim, size in enumerate(x.shape):
+        if size % mesh_of(x).shape[axis] == 0:
+            true = lax.optimization_barrier(jnp.ones(size, bool))
+            true = _constrain(true, NamedSharding(mesh_of(x), P(axis)))
+            x = lax.select(lax.broadcast_in_dim(true, x.shape, (dim,)), x, jnp.zeros_like(x))
+    return x
 
 
 def split_first_axis(x: jax.Array, axis: str) -> jax.Array:
