@@ -12,7 +12,7 @@ from gradxform.engine.stacks import as_matrices, matrix_axes, matrix_shape
 from gradxform.engine.storage import Storage
 from gradxform.numerics.dtypes import working_dtype
 from gradxform.numerics.formats import Stored
-from gradxform.numerics.sharding import full_like, unsharded
+from gradxform.numerics.sharding import full_like, unsharded, without_repeats
 from gradxform.trees.boxes import Names, rename_axes
 from gradxform.trees.checks import FRESH_STATE, check_slot
 from gradxform.trees.matrices import Matrices
@@ -61,8 +61,7 @@ class Column:
             ):
                 return self.storage.names(data, (None,) * data.ndim)
             names = slot.select(names)
-            once = tuple(None if name in names[:i] else name for i, name in enumerate(names))
-            return self.storage.names(data, names if slot.axes is None else once)
+            return self.storage.names(data, names if slot.axes is None else without_repeats(names))
 
         def scale_names(path: str, names: Names) -> Names:
             data, scale = stored[path]

@@ -13,7 +13,7 @@ from gradxform.numerics import formats, random, rows, xla
 from gradxform.numerics.dtypes import is_float, working_dtype
 from gradxform.numerics.elementwise import keep_squarable
 from gradxform.numerics.formats import Stored
-from gradxform.numerics.sharding import explicit_sharding, sharded_like
+from gradxform.numerics.sharding import explicit_sharding, sharded_like, with_spec, without_repeats
 from gradxform.trees.checks import check_rule_output
 
 StoredSlots = dict[str, Stored]
@@ -48,6 +48,7 @@ def update_leaf(tasks: list[Task], leaf: Leaf) -> tuple[jax.Array, list[StoredSl
         task = task._replace(**in_precision(task, leaf.seed, grad.dtype))
         slots = LiveSlots(task, leaf)
         grad, param = (slots.beside(x) for x in (grad, param))
+        slots.align(grad)
         if leaf.rows is not None:
             check_rowwise(task.rule, task.step, grad, slots, param)
         if task.rule.monotone:
@@ -127,7 +128,7 @@ class LiveSlots(MutableMapping[str, jax.Array]):
         new = formats.encode(value, old, dither, self.bounds.get(name))
         active = xla.opaque_true(count) if self.active is None else self.active
         self.stored[name] = xla.overwrite(active, new, old)
-        self.arrays[name] = formats.decode(self.stored[name])
+        self.arrays[name] = sharded_like(formats.decode(self.stored[name]), before)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("A rule cannot delete a slot.")
@@ -144,6 +145,13 @@ class LiveSlots(MutableMapping[str, jax.Array]):
             if x is not None and data.shape == x.shape and explicit_sharding(data):
                 return sharded_like(x, data)
         return x
+
+    def align(self, grad: jax.Array) -> None:
+        """Shard slots of other shapes as the gradient's axes are, so that the two can broadcast."""
+        for name, x in self.arrays.items():
+            if (slot := self.task.rule.slots[name]).axes is not None and self.task.storage.axis:
+                spec = slot.select(tuple(jax.typeof(grad).sharding.spec))
+                self.arrays[name] = with_spec(x, without_repeats(spec))
 
     def finish(self) -> StoredSlots:
         new = self.stored
