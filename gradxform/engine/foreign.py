@@ -15,7 +15,7 @@ from gradxform.engine.storage import Storage
 from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import explicit_sharding, full_like, sharded_like
 from gradxform.numerics.xla import run_if
-from gradxform.trees.boxes import rename_axes
+from gradxform.trees.boxes import rename_axes, restore_names
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves, is_leaf
 
@@ -80,12 +80,20 @@ class Foreign(Stage):
             leaves = {path: place_leaf(path, x) for path, x in _by_path(slot, flat).items()}
             return rename_axes(flat.build(leaves), lambda p, n: self.storage.names(leaves[p], n))
 
+        def place_scalar(x: Any) -> Any:
+            is_scalar = isinstance(x, jax.Array) and not x.ndim
+            is_number = is_scalar and jnp.issubdtype(x.dtype, jnp.number)
+            return full_like(new_counter(params, flat), x) if is_number else x
+
+        state = jax.tree.map(place_scalar, state)  # a count off the mesh makes the step trace twice
         return jax.tree.map(place_slot, state, is_leaf=functools.partial(_is_slot, flat))
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, OptaxState]:
         context.require_dense(grads, "An optax transformation")
         count, flat = self.calls(state), context.flat
-        old = _map_slots(self.storage.fetch, state.inner, flat)
+        # optax maps over slots and gradients together, so their boxes must have the same names.
+        old = restore_names(state.inner, flat) if self.storage.axis else state.inner
+        old = _map_slots(self.storage.fetch, old, flat)
         slots = _slot_leaves(old, flat)
         has_holes = flat.leaves.keys() != grads.keys()
         # optax needs a gradient for every leaf that it has slots for.
@@ -111,6 +119,8 @@ class Foreign(Stage):
             updates[path] = jnp.where(context.active_leaves[path], updates[path], 0)
         steps = context.commit(optax.safe_increment(count), count)
         inner = _map_slots(lambda x: self.storage.send(self.storage.share(x)), inner, flat)
+        if self.storage.axis:
+            inner = jax.tree.unflatten(jax.tree.structure(state.inner), jax.tree.leaves(inner))
         return context.scaled(updates), OptaxState(steps, inner)
 
 
