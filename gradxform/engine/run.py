@@ -28,10 +28,10 @@ class _Queued(NamedTuple):
     steps: dict[str, Step]  # for each path that the rule takes
     slots: dict[str, dict[str, Stored]]  # by name, then by path; updated in place
 
-    def task(self, path: str) -> Task:
+    def task(self, path: str, after: Any = None) -> Task:
         stored = {name: slot[path] for name, slot in self.slots.items() if path in slot}
         rule = self.rule.for_leaf(path).replace(mask=None)
-        return Task(rule, self.storage, self.steps[path], stored)
+        return Task(rule, self.storage, self.steps[path], self.storage.after(after, stored))
 
     def keep(self, path: str, stored: StoredSlots) -> None:
         for name, value in stored.items():
@@ -92,10 +92,14 @@ class Run:
         # The jit's cache would keep a function in a rule's settings alive, and its first trace.
         rules = [queued.rule.replace(mask=None) for queued in self.queue]
         update = update_leaf if holds_functions(tuple(rules)) else _update_leaf
+        offloaded: list[Any] = [None, None]  # one leaf's slots can arrive while another's leave
         for path in self.grads:
             if mine := [queued for queued in self.queue if path in queued.steps]:
+                tasks = [queued.task(path, after=offloaded[-2]) for queued in mine]
                 with self._explaining(path):
-                    grad, results = update([q.task(path) for q in mine], self._leaf(path))
+                    grad, results = update(tasks, self._leaf(path))
+                if any(task.storage.on_host and task.stored for task in tasks):
+                    offloaded.append(results)
                 self._advance(path, grad)
                 for queued, stored in zip(mine, results, strict=True):
                     queued.keep(path, stored)

@@ -68,6 +68,11 @@ class Storage(Settings):
         """Bring an array of state to the device."""
         return jax.device_put(x, jax.memory.Space.Device) if self.on_host and x.ndim else x
 
+    def after(self, earlier: Any, slots: Any) -> Any:
+        """Keep slots on the host until `earlier` ones are back, or XLA fetches all at once."""
+        must_wait = self.on_host and slots and earlier
+        return jax.lax.optimization_barrier((slots, earlier))[0] if must_wait else slots
+
     def put_back(self, stored: Stored) -> Stored:
         """Return an updated slot to where it lives. Its scale follows its data's sharding."""
         return jax.tree.map(self.send, stored._replace(data=self.share(stored.data)))
