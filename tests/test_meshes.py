@@ -185,4 +185,4 @@ def test_two_processes_match_one():
     finally:
         for process in processes:
             process.kill()
-    assert expected[-1] < 0.8 * expected[0]
+    assert np.all(expected[:, -1] < 0.8 * expected[:, 0])

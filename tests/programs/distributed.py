@@ -10,15 +10,21 @@ from jax.sharding import Mesh, NamedSharding
 
 import gradxform as gx
 
+RECIPE = gx.skip_nonfinite(
+    gx.chain(gx.clip_by_global_norm(1.0), gx.gradient_noise(1e-3, key=0), gx.adamw(0.05))
+)
+MUON = gx.offload(gx.shard_state(gx.muon(0.1), "rows"))
+
 
 def train(devices):
-    """The loss at each step, with the weights' rows spread over `devices`."""
+    """The losses with the weights sharded over `devices`, and with only the state sharded."""
+    return np.array([losses(RECIPE, jax.P("rows"), devices), losses(MUON, jax.P(), devices)])
+
+
+def losses(tx, spec, devices):
     x, w = np.float32(np.random.default_rng(0).normal(size=(2, 32, 32)))
-    rows = NamedSharding(Mesh(np.array(devices), "rows"), jax.P("rows"))
-    params = jax.make_array_from_callback(w.shape, rows, lambda index: w[index])
-    tx = gx.skip_nonfinite(
-        gx.chain(gx.clip_by_global_norm(1.0), gx.gradient_noise(1e-3, key=0), gx.adamw(0.05))
-    )
+    sharding = NamedSharding(Mesh(np.array(devices), "rows"), spec)
+    params = jax.make_array_from_callback(w.shape, sharding, lambda index: w[index])
 
     @jax.jit
     def step(params, state):
@@ -26,12 +32,14 @@ def train(devices):
         updates, state = tx.update(grads, state, params)
         return gx.apply_updates(params, updates), state, loss
 
-    state, losses = tx.init(params), []
+    state, history = tx.init(params), []
     for _ in range(10):
-        params, state, loss = step(params, state)
-        losses.append(float(loss))
-    assert state.inner.nu.sharding.is_equivalent_to(rows, 2)
-    return np.array(losses)
+        params, state, loss = jax.block_until_ready(step(params, state))
+        history.append(float(loss))
+    assert params.sharding.is_equivalent_to(sharding, 2)
+    shards = {slot.addressable_data(0).shape for slot in jax.tree.leaves(state) if slot.ndim}
+    assert shards == {(32 // len(devices), 32)}
+    return history
 
 
 if __name__ == "__main__":
