@@ -47,9 +47,11 @@ def test_every_optimizer_in_the_demo_reaches_95_percent(tmp_path):
     assert (tmp_path / "output/demo.png").exists()
 
 
-def test_the_sharded_example(tmp_path):
-    output, (accuracy,) = run_example("sharded", tmp_path)
-    assert "uint8" in output and accuracy >= 95
+def test_the_llama_learns_with_a_share_of_the_state_on_each_device():
+    output = finish(start_python("-m", "examples.llama", "--steps", 40))
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert first > 5 and last < 2.9  # a uniform guess scores 5.5, and the bytes' frequencies 3.2
+    assert "Each of 4 devices holds 25%" in output
 
 
 def test_the_nnx_example_resumes(tmp_path):

@@ -1,0 +1,76 @@
+"""A Llama in plain JAX, with its layers scanned and rematerialized."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+Params = dict[str, Any]
+
+
+class Llama(NamedTuple):
+    vocabulary: int
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+
+    def kernel_shapes(self) -> dict[str, tuple[int, int]]:
+        """The matrices of one layer."""
+        width, kv_width = self.width, self.width // self.heads * self.kv_heads
+        return {
+            "query": (width, width),
+            "key": (width, kv_width),
+            "value": (width, kv_width),
+            "out": (width, width),
+            "gate": (width, self.hidden),
+            "up": (width, self.hidden),
+            "down": (self.hidden, width),
+        }
+
+    def init(self, key: Array, dtype: Any = jnp.float32) -> Params:
+        keys = iter(jax.random.split(key, 9))
+
+        def normal(*shape: int) -> Array:
+            return 0.02 * jax.random.normal(next(keys), shape, dtype)
+
+        kernels = {k: normal(self.layers, *shape) for k, shape in self.kernel_shapes().items()}
+        norms = {k: jnp.ones((self.layers, self.width), dtype) for k in ("norm_0", "norm_1")}
+        return {
+            "embed": normal(self.vocabulary, self.width),
+            "layers": kernels | norms,
+            "norm": jnp.ones(self.width, dtype),
+            "head": normal(self.width, self.vocabulary),
+        }
+
+    def loss(self, params: Params, tokens: Array) -> Array:
+        """The mean cross-entropy of each token of a batch, given those before it."""
+        x = params["embed"][tokens[:, :-1]]
+        x, _ = jax.lax.scan(jax.checkpoint(self._layer), x, params["layers"])
+        logits = (_rms_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    def _layer(self, x: Array, layer: Params) -> tuple[Array, None]:
+        h, by_head = _rms_norm(x, layer["norm_0"]), (*x.shape[:2], -1, self.width // self.heads)
+        q, k, v = ((h @ layer[name]).reshape(by_head) for name in ("query", "key", "value"))
+        attended = jax.nn.dot_product_attention(_rotary(q), _rotary(k), v, is_causal=True)
+        x += attended.reshape(x.shape) @ layer["out"]
+        h = _rms_norm(x, layer["norm_1"])
+        return x + (jax.nn.silu(h @ layer["gate"]) * (h @ layer["up"])) @ layer["down"], None
+
+
+def _rms_norm(x: Array, scale: Array) -> Array:
+    mean_square = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
+    return (x * jax.lax.rsqrt(mean_square + 1e-5)).astype(x.dtype) * scale
+
+
+def _rotary(x: Array) -> Array:
+    """Turn pairs of each head's features by angles that grow with the position."""
+    a, b = jnp.split(x, 2, -1)
+    frequencies = 10_000.0 ** -jnp.linspace(0, 1, a.shape[-1], endpoint=False)
+    angles = jnp.arange(x.shape[1])[:, None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
