@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 STEPS := $(VENV)/examples/bin/python -m benchmarks.steps
 
-.PHONY: demo test lint bench bench-all
+.PHONY: demo test test-cuda lint bench bench-all bench-cuda race
 
 demo: $(VENV)/demo/ready
 	$(<D)/bin/python -m examples.demo
 
 test: $(VENV)/test/ready
 	$(<D)/bin/python -m pytest --numprocesses 2 --quiet
+
+# This and bench-cuda compile for H100s and need no GPU. They need Linux and Python 3.12 or newer.
+test-cuda: $(VENV)/cuda/ready
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m pytest --quiet tests/cuda/test_*.py
 
 lint: $(VENV)/test/ready
 	$(<D)/bin/ruff check .
@@ -22,12 +26,19 @@ bench: $(VENV)/examples/ready
 	$(<D)/bin/python -m benchmarks.floor
 	$(<D)/bin/python -m benchmarks.training_step
 	$(<D)/bin/python -m benchmarks.cross_validation
+	$(<D)/bin/python -m benchmarks.sparse
 
 bench-all: bench
 	$(STEPS) --trees mlp resnet transformer-124M 300-leaves 3000-leaves
 	$(STEPS) --trees mlp resnet 300-leaves --calls jitted eager scanned vmapped flax
 	$(VENV)/examples/bin/python -m benchmarks.precision
-	$(VENV)/examples/bin/python -m benchmarks.convergence
+
+bench-cuda: $(VENV)/cuda/ready
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.cuda $(ARGS)
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.cuda.llama_8b
+
+race: $(VENV)/examples/ready
+	$(<D)/bin/python -m benchmarks.race
 
 $(VENV)/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
