@@ -10,15 +10,14 @@ from jax.sharding import Mesh, NamedSharding
 
 import gradxform as gx
 
-RECIPE = gx.skip_nonfinite(
-    gx.chain(gx.clip_by_global_norm(1.0), gx.gradient_noise(1e-3, key=0), gx.adamw(0.05))
-)
-MUON = gx.offload(gx.shard_state(gx.muon(0.1), "rows"))
-
 
 def train(devices):
     """The losses with the weights sharded over `devices`, and with only the state sharded."""
-    return np.array([losses(RECIPE, jax.P("rows"), devices), losses(MUON, jax.P(), devices)])
+    adamw = gx.skip_nonfinite(
+        gx.chain(gx.clip_by_global_norm(1.0), gx.gradient_noise(1e-3, key=0), gx.adamw(0.05))
+    )
+    muon = gx.offload(gx.shard_state(gx.muon(0.1), "rows"))
+    return np.array([losses(adamw, jax.P("rows"), devices), losses(muon, jax.P(), devices)])
 
 
 def losses(tx, spec, devices):
