@@ -54,12 +54,20 @@ class Llama(NamedTuple):
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
     def _layer(self, x: Array, layer: Params) -> tuple[Array, None]:
-        h, by_head = _rms_norm(x, layer["norm_0"]), (*x.shape[:2], -1, self.width // self.heads)
-        q, k, v = ((h @ layer[name]).reshape(by_head) for name in ("query", "key", "value"))
-        attended = jax.nn.dot_product_attention(_rotary(q), _rotary(k), v, is_causal=True)
-        x += attended.reshape(x.shape) @ layer["out"]
+        h = _rms_norm(x, layer["norm_0"])
+        by_group = *x.shape[:2], self.kv_heads, -1, self.width // self.heads
+        qkv = [(h @ layer[name]).reshape(by_group) for name in ("query", "key", "value")]
+        # One key's heads at a time, since all scores at once would take gigabytes in a large model.
+        attended = jax.lax.map(_attend, [jnp.moveaxis(part, 2, 0) for part in qkv])
+        x += jnp.moveaxis(attended, 0, 2).reshape(x.shape) @ layer["out"]
         h = _rms_norm(x, layer["norm_1"])
         return x + (jax.nn.silu(h @ layer["gate"]) * (h @ layer["up"])) @ layer["down"], None
+
+
+@jax.checkpoint
+def _attend(qkv: list[Array]) -> Array:
+    q, k, v = qkv
+    return jax.nn.dot_product_attention(_rotary(q), _rotary(k), v, is_causal=True)
 
 
 def _rms_norm(x: Array, scale: Array) -> Array:
