@@ -40,7 +40,7 @@ def _pair(name: str, **settings: Any) -> tuple[Setup, Setup]:
 
 
 _adamw, _muon = Setup(clipped.theirs), Setup(RECIPES["muon"].theirs)
-_soap = gx.soap(LR, refresh_every=10)
+_soap = RECIPES["soap"].ours
 
 # Ours, then optax's. It has no SOAP, so its Muon stands beside ours. Its float32 stands beside our
 # bfloat16, since it does not round stochastically. On replicas it repeats what one device does.
@@ -56,11 +56,14 @@ CASES = {
     "16-bit": (Setup(gx.compress(clipped.ours, 16), "bfloat16"), _adamw),
     "8-bit": (Setup(gx.compress(clipped.ours, 8), "bfloat16"), _adamw),
     "muon": _pair("muon"),
-    "soap": (Setup(_soap, period=10), _muon),
+    "soap": (Setup(_soap, period=RECIPES["soap"].window), _muon),
     "sharded-params": _pair("skip_nonfinite", devices=8, sharded_params=True),
     "sharded-state": (Setup(gx.shard_state(clipped.ours, "data"), devices=8), _adamw),
     "sharded-muon": (Setup(gx.shard_state(gx.muon(LR), "data"), devices=8), _muon),
-    "sharded-soap": (Setup(gx.shard_state(_soap, "data"), devices=8, period=10), _muon),
+    "sharded-soap": (
+        Setup(gx.shard_state(_soap, "data"), devices=8, period=RECIPES["soap"].window),
+        _muon,
+    ),
     "offload": (Setup(gx.offload(clipped.ours)), _adamw),
 }
 

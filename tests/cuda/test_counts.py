@@ -25,20 +25,21 @@ def test_the_counts_of_a_program_that_is_counted_by_hand():
     assert hlo.count(hlo.parse(program)) == hlo.Counts(bytes=3 * 2 * 1024**2, kernels=1)
 
 
+# Kernels are a share of optax's, as `make bench-cuda` counts them. Its noise is slow to compile.
 @pytest.mark.parametrize(
-    ("name", "most_bytes", "share_of_kernels"),
+    ("name", "most_bytes", "most_kernels"),
     [
-        ("adamw", 28.1, 1.05),
-        ("clip", 32.1, 0.85),
-        ("noise", 32.1, 1.05),
-        ("guard", 32.1, 0.7),
-        ("16-bit", 16.1, 1),
-        ("8-bit", 13.5, 1.25),
+        ("adamw", 28.1, 1.05 * 73),
+        ("clip", 32.1, 0.85 * 203),
+        ("noise", 32.1, 1.05 * 149),
+        ("guard", 32.1, 0.7 * 262),
+        ("16-bit", 16.1, 203),
+        ("8-bit", 13.5, 1.25 * 203),
     ],
 )
-def test_adamw(name, most_bytes, share_of_kernels):
+def test_adamw(name, most_bytes, most_kernels):
     assert ours(name).bytes <= most_bytes
-    assert ours(name).kernels <= share_of_kernels * theirs(name).kernels
+    assert ours(name).kernels <= most_kernels
     assert ours(name).waits == 0
 
 

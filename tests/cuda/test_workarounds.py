@@ -1,12 +1,11 @@
-"""Each workaround for XLA:GPU beside the plain form, which shows that it is still needed."""
+"""What each workaround for XLA:GPU does to the compiled program."""
 
 import jax
 import jax.numpy as jnp
+import pytest
 
-import gradxform as gx
 from benchmarks.cuda import hlo, target
-from benchmarks.recipes import clipped
-from gradxform.numerics import formats, xla
+from gradxform.numerics import xla
 from gradxform.numerics.sharding import full_like
 
 SHAPE = 1024, 4096
@@ -30,17 +29,10 @@ def test_sum_together_takes_a_few_kernels_for_many_arrays():
     assert hlo.count(compiled(plain, arrays)).kernels > 3
 
 
-def test_max_abs_saves_8_bit_state_a_pass(monkeypatch):
-    def bytes_moved():
-        jax.clear_caches()
-        program = target.compile_update(gx.compress(clipped.ours, 8), array(dtype=jnp.bfloat16))
-        return hlo.count(hlo.parse(program)).bytes / SIZE
-
-    ours = bytes_moved()
-    monkeypatch.setattr(formats, "max_abs", lambda x, axes: jnp.abs(x).max(axes, keepdims=True))
-    plain = bytes_moved()
-    jax.clear_caches()
-    assert ours <= plain - 2
+@pytest.mark.parametrize("axis", [0, 1])
+def test_max_abs_writes_no_magnitudes_to_memory(axis):
+    program = compiled(lambda x: xla.max_abs(x, [axis]), array())
+    assert hlo.count(program).bytes < 4.1 * SIZE
 
 
 def test_materialized_keeps_a_rows_arithmetic_out_of_the_large_kernel():
@@ -67,7 +59,9 @@ def test_opaque_true_costs_a_gpu_nothing():
 
 def test_full_like_keeps_the_sharding():
     def shard_shape(function):
-        program = target.compile_for(function, array(devices=8, spec=jax.P("data")), keep_unused=True)
+        program = target.compile_for(
+            function, array(devices=8, spec=jax.P("data")), keep_unused=True
+        )
         return program.output_shardings.shard_shape(SHAPE)
 
     assert shard_shape(lambda x: full_like(x, jnp.float32(0))) == (128, 4096)
