@@ -1,4 +1,4 @@
-"""Eight optimizers train one network on handwritten digits. Run as `make demo`."""
+"""Ten optimizers train one network on handwritten digits. Run as `make demo`."""
 
 import time
 from pathlib import Path
@@ -26,9 +26,11 @@ def main() -> None:
         "rmsprop": gx.rmsprop(0.003),
         "adam": gx.adam(0.005),
         "adamw": gx.adamw(optax.cosine_decay_schedule(0.01, steps), weight_decay=0.1),
+        "muon": gx.muon(optax.cosine_decay_schedule(0.01, steps), weight_decay=0.1),
+        "soap": gx.soap(optax.cosine_decay_schedule(0.01, steps), weight_decay=0.1),
     }
     start = digits.init(jax.random.key(0))
-    figure, axes = plt.subplots(2, 4, figsize=(14, 6), sharex=True, sharey=True, layout="tight")
+    figure, axes = plt.subplots(2, 5, figsize=(17, 6), sharex=True, sharey=True, layout="tight")
     rows = []
     for ax, (name, optimizer) in zip(axes.flat, optimizers.items(), strict=True):
         print(optimizer, flush=True)

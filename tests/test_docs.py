@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 
+import numpy as np
 import pytest
 
 from tests.support import ROOT, finish, import_nnx, start_python
@@ -43,7 +44,7 @@ def run_example(name, folder):
 
 def test_every_optimizer_in_the_demo_reaches_95_percent(tmp_path):
     _, accuracies = run_example("demo", tmp_path)
-    assert len(accuracies) == 8 and min(accuracies) >= 95
+    assert len(accuracies) == 10 and min(accuracies) >= 95
     assert (tmp_path / "output/demo.png").exists()
 
 
@@ -59,3 +60,13 @@ def test_the_nnx_example_resumes(tmp_path):
     run_example("flax_nnx", tmp_path)
     output, accuracies = run_example("flax_nnx", tmp_path)
     assert output.startswith("epoch 11, step 176") and min(accuracies) >= 95
+
+
+def test_word_vectors_find_the_words_that_share_contexts(tmp_path):
+    topics = [[f"{topic}{letter}" for letter in "abcdefgh"] for topic in ("sea", "sky", "land")]
+    rng = np.random.default_rng(0)
+    text = " ".join(word for _ in range(20) for topic in topics for word in rng.choice(topic, 400))
+    (tmp_path / "text").write_text(text)
+    arguments = "text", "--steps", 100, "--words", "seaa"
+    output = finish(start_python("-m", "examples.word_vectors", *arguments, cwd=tmp_path))
+    assert re.fullmatch(r"seaa: (sea\w, ){4}sea\w\n", output)
