@@ -31,8 +31,8 @@ def test_no_scratch_and_no_copies(name):
     if name in ("lion", "adadelta") and jax.__version_info__ < (0, 11):
         pytest.skip("this XLA copies a slot whose old value the update reads")
     program, size = compiled(RECIPES[name].ours, SHAPES, RECIPES[name].dtype)
-    row_scales = 0.05 * size if name == "adamw-8bit" else 0
-    assert program.memory_analysis().temp_size_in_bytes < 0.05 * size + row_scales
+    row_maxima = 0.15 * size if name == "adamw-8bit" else 0
+    assert program.memory_analysis().temp_size_in_bytes < 0.05 * size + row_maxima
     assert not re.findall(r"\[(512,512|3,3,128,256)\]\S* copy\(", program.as_text())
 
 

@@ -48,6 +48,10 @@ class Rows:
         return self.values.dtype
 
     @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
     def indices(self) -> jax.Array:
         return jax.random.key_data(self._sealed)[..., 0].view(jnp.int32)
 
