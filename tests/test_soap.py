@@ -93,7 +93,7 @@ def test_convolutions_and_stacked_layers_step_as_their_matrices(paper):
 @either
 def test_a_long_axis_gets_no_factor_and_still_trains(paper):
     state = jax.eval_shape(gx.soap(0.1, paper=paper).init, jnp.ones((16, 50_000)))
-    assert optax.tree.size(state) < 2.2 * 16 * 50_000
+    assert sum(x.size for x in jax.tree.leaves(state)) < 2.2 * 16 * 50_000
     target, tx = (
         np.float32(RNG.normal(size=(4, 12))),
         gx.soap(optax.linear_schedule(0.3, 0, 100), max_factor_size=8, paper=paper),

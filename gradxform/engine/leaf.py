@@ -45,7 +45,7 @@ def update_leaf(tasks: list[Task], leaf: Leaf) -> tuple[jax.Array, list[StoredSl
     rescalings: list[Task] = []
     new_slots = []
     for task in tasks:
-        task = task._replace(**in_precision(task, leaf.seed, grad.dtype))
+        task = specialized(task, leaf.seed, grad.dtype)
         slots = LiveSlots(task, leaf)
         grad, param = (slots.beside(x) for x in (grad, param))
         slots.align(grad)
@@ -76,8 +76,8 @@ def widened(leaf: Leaf) -> tuple[jax.Array, Any]:
     return jax.tree.map(lambda x: x.astype(dtype), (leaf.grad, leaf.param))
 
 
-def in_precision(task: Task, seed: random.Seed, dtype: Any) -> dict[str, Any]:
-    """A task's rule and step, with their scalars in this precision and this leaf's seed."""
+def specialized(task: Task, seed: random.Seed, dtype: Any) -> Task:
+    """A task with its scalars in one leaf's precision, and with that leaf's seed."""
 
     def cast(x: Any) -> Any:
         if isinstance(x, float) or (is_float(x) and not jnp.iscomplexobj(x)):
@@ -85,10 +85,8 @@ def in_precision(task: Task, seed: random.Seed, dtype: Any) -> dict[str, Any]:
         return x
 
     rule, step = jax.tree.map(cast, (task.rule, task.step))
-    return {
-        "rule": rule,
-        "step": step._replace(seed=None if step.seed is None else step.seed + seed),
-    }
+    step = step if step.seed is None else step._replace(seed=step.seed + seed)
+    return task._replace(rule=rule, step=step)
 
 
 class LiveSlots(MutableMapping[str, jax.Array]):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.engine.leaf import Leaf, LiveSlots, StoredSlots, Task, apply, in_precision, widened
+from gradxform.engine.leaf import Leaf, LiveSlots, StoredSlots, Task, apply, specialized, widened
 from gradxform.engine.rule import Rule
 from gradxform.numerics import random, sharding, xla
 from gradxform.numerics.dtypes import is_smaller
@@ -60,7 +60,7 @@ def update_stacked(work: list[tuple[Task, Leaf, Axes]]) -> list[tuple[jax.Array,
     @jax.jit
     def run(seed: random.Seed, arrays: Arrays) -> Arrays:
         grad, slots, param = jax.tree.map(lambda x: _spread(x, axis), arrays)
-        rule, step = in_precision(first, leaf.seed + seed, grad.dtype).values()
+        rule, _, step, _ = specialized(first, leaf.seed + seed, grad.dtype)
         grad = apply(rule, grad, slots, param, step) if grad.size else grad
         return jax.tree.map(_collect, (grad, slots, param), arrays)
 
