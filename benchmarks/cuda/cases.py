@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import optax
 
 import gradxform as gx
 from benchmarks import trees
@@ -94,7 +93,8 @@ def measure(setup: Setup, tree: str) -> Measured:
         return target.place(jax.ShapeDtypeStruct(shape, setup.dtype), setup.devices, spec)
 
     params = trees.fill(TREES[tree](), abstract)
-    program, size = target.compile_update(setup.tx, params), optax.tree.size(params)
+    program = target.compile_update(setup.tx, params)
+    size = sum(x.size for x in jax.tree.leaves(params))
     counts = hlo.count(hlo.parse(program), setup.period)
     return Measured(
         counts.bytes / size,

@@ -79,6 +79,7 @@ if __name__ == "__main__":
     runs = {name: advance(source, name, start(source, name), range(3)) for name in names}
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(output / "orbax", runs, force=True)
+    (output / "orbax/commit_success.txt").unlink(missing_ok=True)  # it holds an absolute path
     (output / "flax.msgpack").write_bytes(serialization.to_bytes(runs))
     (output / "runs.pickle").write_bytes(pickle.dumps(jax.device_get(runs)))
     os.kill(os.getpid(), signal.SIGKILL)
