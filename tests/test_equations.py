@@ -246,3 +246,9 @@ def test_defaults_descend():
     assert descend(gx.adadelta(), jnp.square, jnp.array(1.0), 500) ** 2 < 1e-3
     for name in ["adagrad", "rmsprop", "adam"]:
         assert descend(OPTIMIZERS[name](), jnp.square, jnp.array(1.0), 500) ** 2 < 0.5
+
+
+@pytest.mark.parametrize("rows", [130, 133, 139])
+def test_adafactor_takes_its_usual_step_on_gradients_whose_squares_overflow(rows):
+    tx, params = gx.adafactor(0.1), jnp.ones((rows, 140))
+    assert_close(tx.update(1e30 * params, tx.init(params), params)[0], -0.1 * params)

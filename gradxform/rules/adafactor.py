@@ -8,7 +8,7 @@ from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
 from gradxform.numerics.arguments import Decay, Limit, NonNegative, Positive, Rate
-from gradxform.numerics.elementwise import abs_sq, safe_sqrt
+from gradxform.numerics.elementwise import abs_sq, safe_sqrt, saturate
 from gradxform.numerics.sharding import require_whole
 
 
@@ -45,8 +45,8 @@ class ScaleByFactoredRms(Rule):
         for name, axis in axes.items():
             slots[name] = decay * slots[name] + (1 - decay) * (abs_sq(grad).mean(axis) + self.eps)
         rows, columns = (jnp.expand_dims(slots[name], axis) for name, axis in axes.items())
-        # Dividing first keeps the sum finite where the rows have saturated.
         mean = jnp.sum(rows / rows.shape[axes["v_col"]], axes["v_col"], keepdims=True)
+        mean = saturate(mean, mean.dtype)  # saturated rows may add up to infinity by rounding
         return grad * (safe_sqrt(mean) / safe_sqrt(rows)) * (1 / safe_sqrt(columns))
 
     def _averaged_axes(self, shape: tuple[int, ...]) -> dict[str, int]:
