@@ -101,3 +101,13 @@ def test_a_long_axis_gets_no_factor_and_still_trains(paper):
     assert_close(
         descend(tx, lambda w: jnp.sum((w - target) ** 2), 0 * target, 100), target, atol=0.05
     )
+
+
+@either
+def test_a_matrix_with_no_gradient_at_the_first_step_moves_at_its_own_first(paper):
+    tx, params = gx.soap(1.0, paper=paper), {"kernel": jnp.eye(4)}
+    _, state = tx.update({"kernel": None}, tx.init(params), params)
+    updates, _ = tx.update(params, state, params)
+    # Adam corrects by the shared count, 2. The default form's root mean square is 0.2.
+    size = (0.1 / 0.19) ** 0.5 if paper else 0.4
+    assert_close(updates["kernel"], -size * np.eye(4))

@@ -48,9 +48,11 @@ class InEigenbases(Rule):
                 del slots[f"{side}_basis"]
         return slots
 
-    def start(self, slots: Slots, step: Step) -> None:
+    def start(self, slots: Slots) -> None:
+        """Make a basis of zeros the identity. A leaf's first gradient may come at any step."""
         for name in slots.keys() & {"left_basis", "right_basis"}:
-            slots[name] = jnp.where(step.count == 0, identity_like(slots[name]), slots[name])
+            is_set = jnp.any(slots[name][:, :1] != 0, -1, keepdims=True)
+            slots[name] = jnp.where(is_set, slots[name], identity_like(slots[name]))
 
     def accumulate(self, slots: Slots, left: Array, right: Array) -> None:
         """`L = b2 L + (1 - b2) A Aᵀ` and `R = b2 R + (1 - b2) Bᵀ B`, given `A` and `B`."""
@@ -81,7 +83,7 @@ class Soap(InEigenbases):
     """
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        self.start(slots, step)
+        self.start(slots)
         g = rotate(unit_rms(grad, self.eps), slots)
         rows, columns = _eigenvalues(slots, g.dtype)
         self.accumulate(slots, g * lax.rsqrt(columns), g * lax.rsqrt(rows))
@@ -107,7 +109,7 @@ class PaperSoap(InEigenbases):
 
             return lax.cond(step.count == 0, eigenvectors, lambda: jnp.linalg.qr(basis @ factor)[0])
 
-        self.start(slots, step)
+        self.start(slots)
         b1, b2, t = self.b1, self.b2, step.count + 1.0
         grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # a factor sums its squares
         g = rotate(grad, slots)
