@@ -20,6 +20,7 @@ WARM_UP = optax.linear_schedule(0.0, 0.1, 5)
         (gx.average(gx.sgd(1.0), 0.75), 1),
         (gx.average(gx.accumulate(optax.sgd(1.0), 3), 0.75), 3),
         (gx.accumulate(gx.average(gx.sgd(1.0), 0.75), 3), 3),
+        (gx.average(optax.MultiSteps(gx.sgd(1.0), 3), 0.75), 3),
         (optax.MultiSteps(gx.compress(gx.offload(gx.average(gx.sgd(1.0), 0.75)), 8), 1), 1),
         (
             optax.chain(

@@ -56,7 +56,9 @@ class Foreign(Stage):
         check_state_type(state, OptaxState._fields)
         return state.steps
 
-    steps = calls
+    def steps(self, state: Any) -> jax.Array:
+        calls = self.calls(state)
+        return state.inner.gradient_step if type(state.inner) is optax.MultiStepsState else calls
 
     def init(self, params: Leaves, flat: FlatTree) -> OptaxState:
         state = self.tx.init(_tree(params, flat))
