@@ -102,3 +102,13 @@ def test_fit_validates_and_returns_the_evaluation_weights(validation):
     )
     assert_close(run.params, 0.01 / 1.99, atol=1e-5)
     assert run.history.train_loss.max() < 1e-4
+
+
+@pytest.mark.parametrize("wrap", [gx.schedule_free, lambda tx: gx.average(tx, 0.9)])
+def test_a_thawed_leaf_is_averaged_as_under_a_fresh_optimizer(wrap):
+    tx = wrap(gx.accumulate(gx.sgd(0.1), 2))
+    params, grads = {"w": jnp.ones(3)}, jnp.arange(36.0).reshape(12, 3)
+    late = scan(gx.freeze(tx, "w", until=3), params, {"w": grads})
+    fresh = scan(tx, params, {"w": grads[6:]})
+    assert_close(late[0], fresh[0])
+    assert_close(gx.eval_params(*late[::-1]), gx.eval_params(*fresh[::-1]))

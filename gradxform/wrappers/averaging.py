@@ -1,15 +1,26 @@
 """Weights for evaluation, kept in float32 beside the weights that train."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
-from gradxform.engine.stage import Context, Role, Stage, Wrapper, find, new_counter, zero_unless
+from gradxform.engine.stage import (
+    Context,
+    Role,
+    Stage,
+    Wrapper,
+    find,
+    new_counter,
+    walk,
+    zero_unless,
+)
 from gradxform.engine.transformation import as_stage, transformation
 from gradxform.numerics.arguments import Decay, Scalar, ScalarOrSchedule, check_number
 from gradxform.numerics.dtypes import widen, working_dtype
@@ -90,34 +101,48 @@ class ScheduleFreeState(NamedTuple):
     inner: Any
 
 
-class Smooth(Rule):
+class Follow(Rule):
+    """A rule that follows the weights, and leaves out the time for which a leaf was frozen."""
+
+    # The steps of each leaf that starts late, this one included; 1 while it is frozen.
+    ages: Any = dataclasses.field(default=None, kw_only=True, repr=False)
+    age: Any = dataclasses.field(default=None, kw_only=True, repr=False)
+    needs_params = True
+
+    def for_leaf(self, path: str) -> Self:
+        return self.replace(ages=None, age=self.ages.get(path))
+
+
+class Smooth(Follow):
     """Average the parameters as they will be after this step."""
 
     decay: Decay
     slots = {"average": Slot(compress=False)}
-    needs_params = True
 
     def prepare(self, count: jax.Array, grads: Gradients) -> Any:
         return (1 - self.decay) / (1 - self.decay ** (count + 1.0))
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
-        slots["average"] += step.shared * (param + grad - slots["average"])
+        share = step.shared
+        if self.age is not None:
+            share = jnp.maximum(share, self.prepare(self.age - 1, list))
+        slots["average"] += share * (param + grad - slots["average"])
         return grad
 
 
-class Interpolate(Rule):
+class Interpolate(Follow):
     """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
 
     beta: Scalar
     share: Scalar
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
-    needs_params = True
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         # Weights may have been loaded after `init`, so the first step starts from the parameters.
         z, x = (jnp.where(step.count == 0, param, slots[name]) for name in ("z", "average"))
         slots["z"] = z + grad
-        slots["average"] = x + self.share * (slots["z"] - x)
+        share = self.share if self.age is None else jnp.maximum(self.share, 1 / self.age)
+        slots["average"] = x + share * (slots["z"] - x)
         return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
 
@@ -152,6 +177,14 @@ class Tracking(Wrapper):
         stepped = self.inner.steps(inner) != self.inner.steps(state.inner)
         return updates | idle, inner, Context(context.flat, context.params, active=stepped)
 
+    def tracker_at(self, inner: Any, context: Context, **settings: Any) -> Pipeline:
+        """The tracker for the step that led to the state `inner`."""
+        ages, parts = {}, walk(self.inner, context.flat) if context.delays else []
+        for path, calls in context.delays.items():
+            period = math.prod(part.stage.period for part in parts if path in part.paths)
+            ages[path] = jnp.maximum(self.inner.steps(inner) - calls // period, 1.0)
+        return self.tracker.replace(rules=(self.tracker.rules[0].replace(ages=ages, **settings),))
+
 
 class Average(Tracking):
     fields = AverageState._fields
@@ -161,7 +194,7 @@ class Average(Tracking):
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AverageState]:
         updates, inner, tracking = self.step(grads, state, context)
-        updates, weights = self.tracker.update(updates, state.weights, tracking)
+        updates, weights = self.tracker_at(inner, context).update(updates, state.weights, tracking)
         return updates, AverageState(weights, inner)
 
 
@@ -186,10 +219,8 @@ class ScheduleFree(Tracking):
             functools.reduce(jnp.maximum, rates, state.max_rate), state.max_rate
         )
         weight_sum = tracking.commit(state.weight_sum + max_rate**2, state.weight_sum)
-        rule = self.tracker.rules[0].replace(share=max_rate**2 / nonzero(weight_sum))
-        updates, weights = self.tracker.replace(rules=(rule,)).update(
-            updates, state.weights, tracking
-        )
+        tracker = self.tracker_at(inner, context, share=max_rate**2 / nonzero(weight_sum))
+        updates, weights = tracker.update(updates, state.weights, tracking)
         new = ScheduleFreeState(max_rate, weight_sum, weights, inner)
         return zero_unless(jnp.asarray(tracking.active), updates), new
 
