@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 
 import gradxform as gx
 from gradxform import study
@@ -112,3 +113,11 @@ def test_a_thawed_leaf_is_averaged_as_under_a_fresh_optimizer(wrap):
     fresh = scan(tx, params, {"w": grads[6:]})
     assert_close(late[0], fresh[0])
     assert_close(gx.eval_params(*late[::-1]), gx.eval_params(*fresh[::-1]))
+
+
+def test_eval_params_never_overlooks_an_average():
+    state = gx.average(gx.sgd(1.0), 0.5).init(PARAMS)
+    with pytest.raises(TypeError, match="The order is"):
+        gx.eval_params(PARAMS, state)
+    with pytest.raises(TypeError, match="plain dicts"):
+        gx.eval_params({"opt_state": serialization.to_state_dict(state)}, PARAMS)

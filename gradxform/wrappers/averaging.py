@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -73,6 +73,15 @@ def eval_params(state: Any, params: PyTree) -> PyTree:
     >>> gx.eval_params(gx.adam().init(2.0), 2.0)
     2.0
     """
+    if any(find(params, (AverageState, ScheduleFreeState))):
+        raise TypeError(
+            "`params` holds optimizer state. The order is `eval_params(state, params)`."
+        )
+    if _holds_bare_average(state):
+        raise TypeError(
+            "This state holds averaged weights as plain dicts. Pass the optimizer's own state: in "
+            "NNX `optimizer.opt_state`, and from a checkpoint one restored into `tx.init(params)`."
+        )
     flat, weights = FlatTree.of(params), {}
     for found in find(state, (AverageState, ScheduleFreeState)):
         for path, x in FlatTree.of(found.weights.average).leaves.items():
@@ -223,6 +232,14 @@ class ScheduleFree(Tracking):
         updates, weights = tracker.update(updates, state.weights, tracking)
         new = ScheduleFreeState(max_rate, weight_sum, weights, inner)
         return zero_unless(jnp.asarray(tracking.active), updates), new
+
+
+def _holds_bare_average(state: Any) -> bool:
+    """`nnx.state` and a restore with no template turn the state's named tuples into mappings."""
+    return any(
+        {"count", "average"} <= set(node) or _holds_bare_average(list(node.values()))
+        for node in find(state, Mapping)
+    )
 
 
 def _rates(stage: Stage) -> list[Rule]:
