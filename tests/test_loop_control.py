@@ -234,3 +234,10 @@ def test_momentum_and_decay_take_schedules(name, argument):
         scan(theirs, PARAMS, GRADS)[0],
         atol=1e-5,
     )
+
+
+@pytest.mark.parametrize("inner", [gx.sgd(0.1), gx.skip_nonfinite(gx.sgd(0.1)), optax.sgd(0.1)])
+def test_the_recorded_norm_of_a_step_includes_lr_scale(inner):
+    tx, grads = gx.chain(gx.record_norm(), inner, gx.record_norm("step_norm")), [3.0, 4.0]
+    report = gx.metrics(tx.update(grads, tx.init(grads), grads, lr_scale=0.5)[1])
+    assert_close((report["grad_norm"], report["step_norm"]), (5.0, 0.25))

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradxform.engine.order import check_order, routes
+from gradxform.engine.order import check_order, count, routes
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.stage import Context, Stage
+from gradxform.engine.rule import Rule
+from gradxform.engine.stage import Context, Stage, find
 from gradxform.engine.state import make_state
 from gradxform.trees.checks import FRESH_STATE
 from gradxform.trees.paths import FlatTree, Leaves
@@ -26,10 +27,10 @@ class Chain(Stage):
         return _pack(tuple(stage.init(params, flat) for stage in self.stages if _has_state(stage)))
 
     def children(self, state: Any) -> list[tuple[Stage, Any]]:
-        count = sum(map(_has_state, self.stages))
-        states = [state] * count if count == 1 or state is None else state
-        if type(states) not in (tuple, list) or len(states) != count:
-            raise TypeError(f"This chain's state is a tuple of {count}. {FRESH_STATE}")
+        size = sum(map(_has_state, self.stages))
+        states = [state] * size if size == 1 or state is None else state
+        if type(states) not in (tuple, list) or len(states) != size:
+            raise TypeError(f"This chain's state is a tuple of {size}. {FRESH_STATE}")
         remaining = iter(states)
         return [(stage, next(remaining) if _has_state(stage) else None) for stage in self.stages]
 
@@ -37,7 +38,8 @@ class Chain(Stage):
         states, active = [], context.active_leaves
         for index, (stage, part) in enumerate(self.children(state), 1):
             is_last = context.is_last and index == len(self.stages)
-            inside = context.replace(is_last=is_last, active_leaves=active)
+            is_step = context.is_step or _records_a_step(stage, self.stages[: index - 1], context)
+            inside = context.replace(is_last=is_last, is_step=is_step, active_leaves=active)
             if _has_state(stage):
                 given = grads.keys() - active.keys()
                 grads, part = stage.update(grads, part, inside)
@@ -65,6 +67,15 @@ def join(stages: Iterable[Stage]) -> Stage:
     whole = Chain(tuple(joined)) if len(joined) > 1 else joined[0] if joined else Pipeline.of()
     check_order(routes(whole, None).values(), is_probed=False)
     return whole
+
+
+def _records_a_step(stage: Stage, earlier: tuple[Stage, ...], context: Context) -> bool:
+    """Whether `stage` records a norm after a learning rate, which `lr_scale` has yet to reach."""
+    if context.lr_scale is None or all(rule.role != "record" for rule in find(stage, Rule)):
+        return False
+    return any(
+        count(route, "learning_rate") for route in routes(Chain(earlier), context.flat).values()
+    )
 
 
 def _has_state(stage: Stage) -> bool:

@@ -87,7 +87,8 @@ class Pipeline(Stage):
             if rule.role == "learning_rate":
                 rates.append(shared)
             elif rule.role == "record":  # after the learning rate, the norm is that of the step
-                records[vars(rule)["name"]] = shared * (context.rate_factor if rates else 1)
+                factor = context.rate_factor if rates or context.is_step else 1
+                records[vars(rule)["name"]] = shared * factor
         updates, slots = run.finish()
         if is_stateless:
             return context.scaled(updates), state

@@ -29,6 +29,7 @@ class Context:
     params: Leaves | None  # the parameters that this stage is in charge of
     lr_scale: Any = None
     is_last: bool = True  # whether the stage's result is the final step
+    is_step: bool = False  # whether a norm recorded here is of a step, which `lr_scale` scales
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     active: jax.Array | None = None  # if false, the stage must leave its state as it is
     # Leaves whose gradient, if this is false, is zero and stands for `None`.
