@@ -132,3 +132,8 @@ def test_freezing_a_leaf_of_another_group():
     tx = gx.groups({"a": gx.freeze(gx.sgd(0.1), "b"), "*": gx.sgd(0.1)})
     with pytest.raises(ValueError, match="only leaves of other groups"):
         tx.init({"a": 1.0, "b": 1.0})
+
+
+def test_a_slots_axes_are_a_tuple():
+    with pytest.raises(TypeError, match="must be a tuple"):
+        gx.Slot(axes=0)

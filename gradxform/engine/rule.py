@@ -41,6 +41,8 @@ class Slot(Settings):
     compress: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.axes, tuple | list | None):
+            raise TypeError(f"A slot's `axes` must be a tuple, such as (0,), but is {self.axes!r}.")
         vars(self)["dtype"] = as_float_dtype(self.dtype)
 
     def select(self, per_axis: Sequence[Any]) -> tuple[Any, ...]:
