@@ -121,3 +121,10 @@ def test_eval_params_never_overlooks_an_average():
         gx.eval_params(PARAMS, state)
     with pytest.raises(TypeError, match="plain dicts"):
         gx.eval_params({"opt_state": serialization.to_state_dict(state)}, PARAMS)
+
+
+def test_schedule_free_keeps_the_steps_of_groups_that_step_at_different_times():
+    tx = gx.groups({"a": gx.accumulate(gx.sgd(1.0), 2), "b": gx.accumulate(gx.sgd(1.0), 3)})
+    params, grads = {"a": 0.0, "b": 0.0}, {"a": jnp.ones(6), "b": jnp.ones(6)}
+    new, _ = scan(gx.schedule_free(tx, beta=0.0), params, grads)  # the parameters are then `z`
+    assert_close(new, {"a": -3.0, "b": -2.0})

@@ -125,6 +125,15 @@ class Stage(Settings):
         counts = [stage.steps(part) for stage, part in self.children(state) if part is not None]
         return functools.reduce(jnp.minimum, counts)
 
+    def has_stepped(self, old: Any, new: Any) -> jax.Array:
+        """Whether the call between two states was a real step for any leaf."""
+        inside = self.children_stepped(old, new)
+        return functools.reduce(jnp.logical_and, inside or [self.steps(new) != self.steps(old)])
+
+    def children_stepped(self, old: Any, new: Any) -> list[jax.Array]:
+        pairs = zip(self.children(old), self.children(new), strict=True)
+        return [stage.has_stepped(a, b) for (stage, a), (_, b) in pairs if a is not None]
+
 
 class Wrapper(Stage):
     """A stage around one other. Its state has an `inner` field, or is the inner stage's own."""

@@ -183,7 +183,7 @@ class Tracking(Wrapper):
             )
         updates, inner = self.inner.update(grads, state.inner, context)
         idle = {p: jnp.zeros_like(x) for p, x in (context.params or {}).items() if p not in updates}
-        stepped = self.inner.steps(inner) != self.inner.steps(state.inner)
+        stepped = self.inner.has_stepped(state.inner, inner)
         return updates | idle, inner, Context(context.flat, context.params, active=stepped)
 
     def tracker_at(self, inner: Any, context: Context, **settings: Any) -> Pipeline:

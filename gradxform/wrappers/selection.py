@@ -99,6 +99,9 @@ class Groups(Stage):
         counts = [stage.steps(part) for stage, part in self.children(state)]
         return functools.reduce(jnp.maximum, counts)
 
+    def has_stepped(self, old: Any, new: Any) -> jax.Array:
+        return functools.reduce(jnp.logical_or, self.children_stepped(old, new))
+
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
         updates, new = {}, {}
         groups = zip(
