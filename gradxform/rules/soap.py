@@ -118,7 +118,9 @@ class PaperSoap(InEigenbases):
         self.refresh(slots, step, find)
         slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(rotate(grad, slots))
         m_hat, v_hat = slots["rotated_mu"] / (1 - b1**t), slots["rotated_nu"] / (1 - b2**t)
-        return rotate_back(m_hat / (safe_sqrt(v_hat) + self.eps), slots)
+        # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero.
+        noise = jnp.finfo(v_hat.dtype).eps * jnp.abs(m_hat).max((-2, -1), keepdims=True)
+        return rotate_back(m_hat / (jnp.maximum(safe_sqrt(v_hat), noise) + self.eps), slots)
 
 
 def rotate(x: Array, bases: Slots) -> Array:
