@@ -225,3 +225,11 @@ def test_through_an_nnx_optimizer():
     gradient = gx.value_and_sparse_grad(lambda model: model(IDS[0, :3]).sum(), "embedding")
     nnx.jit(lambda model, optimizer: optimizer.update(model, gradient(model)[1]))(model, optimizer)
     assert_close(model.embedding[:, 0], 1 - 0.5 * np.isin(range(40), [3, 39]))
+
+
+def test_an_optax_chain_may_change_the_dense_leaves_beside_rows():
+    params = {"table": jnp.zeros((3, 1)), "bias": jnp.zeros(1)}
+    grads = {"table": gx.Rows([2], [[4.0]]), "bias": jnp.ones(1)}
+    tx = optax.chain(optax.masked(optax.scale(2.0), {"table": False, "bias": True}), gx.sgd(0.5))
+    new, _ = step(tx, params, tx.init(params), grads)
+    assert_close(new, {"table": np.array([[0], [0], [-2.0]]), "bias": np.array([-1.0])})
