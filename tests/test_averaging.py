@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 
 import gradxform as gx
 from gradxform import study
@@ -20,6 +21,7 @@ WARM_UP = optax.linear_schedule(0.0, 0.1, 5)
         (gx.average(gx.sgd(1.0), 0.75), 1),
         (gx.average(gx.accumulate(optax.sgd(1.0), 3), 0.75), 3),
         (gx.accumulate(gx.average(gx.sgd(1.0), 0.75), 3), 3),
+        (gx.average(optax.MultiSteps(gx.sgd(1.0), 3), 0.75), 3),
         (optax.MultiSteps(gx.compress(gx.offload(gx.average(gx.sgd(1.0), 0.75)), 8), 1), 1),
         (
             optax.chain(
@@ -101,3 +103,28 @@ def test_fit_validates_and_returns_the_evaluation_weights(validation):
     )
     assert_close(run.params, 0.01 / 1.99, atol=1e-5)
     assert run.history.train_loss.max() < 1e-4
+
+
+@pytest.mark.parametrize("wrap", [gx.schedule_free, lambda tx: gx.average(tx, 0.9)])
+def test_a_thawed_leaf_is_averaged_as_under_a_fresh_optimizer(wrap):
+    tx = wrap(gx.accumulate(gx.sgd(0.1), 2))
+    params, grads = {"w": jnp.ones(3)}, jnp.arange(36.0).reshape(12, 3)
+    late = scan(gx.freeze(tx, "w", until=3), params, {"w": grads})
+    fresh = scan(tx, params, {"w": grads[6:]})
+    assert_close(late[0], fresh[0])
+    assert_close(gx.eval_params(*late[::-1]), gx.eval_params(*fresh[::-1]))
+
+
+def test_eval_params_never_overlooks_an_average():
+    state = gx.average(gx.sgd(1.0), 0.5).init(PARAMS)
+    with pytest.raises(TypeError, match="The order is"):
+        gx.eval_params(PARAMS, state)
+    with pytest.raises(TypeError, match="plain dicts"):
+        gx.eval_params({"opt_state": serialization.to_state_dict(state)}, PARAMS)
+
+
+def test_schedule_free_keeps_the_steps_of_groups_that_step_at_different_times():
+    tx = gx.groups({"a": gx.accumulate(gx.sgd(1.0), 2), "b": gx.accumulate(gx.sgd(1.0), 3)})
+    params, grads = {"a": 0.0, "b": 0.0}, {"a": jnp.ones(6), "b": jnp.ones(6)}
+    new, _ = scan(gx.schedule_free(tx, beta=0.0), params, grads)  # the parameters are then `z`
+    assert_close(new, {"a": -3.0, "b": -2.0})

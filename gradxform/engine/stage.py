@@ -29,6 +29,7 @@ class Context:
     params: Leaves | None  # the parameters that this stage is in charge of
     lr_scale: Any = None
     is_last: bool = True  # whether the stage's result is the final step
+    is_step: bool = False  # whether a norm recorded here is of a step, which `lr_scale` scales
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     active: jax.Array | None = None  # if false, the stage must leave its state as it is
     # Leaves whose gradient, if this is false, is zero and stands for `None`.
@@ -123,6 +124,15 @@ class Stage(Settings):
         """The number of earlier real steps: the calls that neither accumulated nor were skipped."""
         counts = [stage.steps(part) for stage, part in self.children(state) if part is not None]
         return functools.reduce(jnp.minimum, counts)
+
+    def has_stepped(self, old: Any, new: Any) -> jax.Array:
+        """Whether the call between two states was a real step for any leaf."""
+        inside = self.children_stepped(old, new)
+        return functools.reduce(jnp.logical_and, inside or [self.steps(new) != self.steps(old)])
+
+    def children_stepped(self, old: Any, new: Any) -> list[jax.Array]:
+        pairs = zip(self.children(old), self.children(new), strict=True)
+        return [stage.has_stepped(a, b) for (stage, a), (_, b) in pairs if a is not None]
 
 
 class Wrapper(Stage):
