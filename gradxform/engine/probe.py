@@ -9,7 +9,6 @@ import numpy as np
 from gradxform.engine.stage import Role
 from gradxform.numerics.dtypes import is_float
 from gradxform.trees.paths import FlatTree
-from gradxform.trees.rows import Rows
 
 
 class Probe:
@@ -76,8 +75,7 @@ class Probe:
 
 
 def _ranks(flat: FlatTree) -> dict[str, int]:
-    arrays = {p: x.values if isinstance(x, Rows) else x for p, x in flat.leaves.items()}
-    return {path: x.ndim for path, x in arrays.items() if is_float(x)}
+    return {path: leaf.ndim for path, leaf in flat.leaves.items() if is_float(leaf)}
 
 
 def _tiny(ranks: dict[str, int], flat: FlatTree, value: float) -> Any:
