@@ -107,10 +107,10 @@ class Run:
 
     def _run_stacked(self, queued: _Queued) -> None:
         axes = matrix_axes(queued.rule, queued.steps, self.context.flat)
-        by_step = collections.defaultdict(list)
+        alike = collections.defaultdict(list)
         for path, step in queued.steps.items():
-            by_step[id(step)].append(path)
-        for paths in by_step.values():
+            alike[id(step), queued.rule.for_leaf(path)].append(path)
+        for paths in alike.values():
             work = [(queued.task(path), self._leaf(path), axes[path]) for path in paths]
             for path, (grad, stored) in zip(paths, update_stacked(work), strict=True):
                 self._advance(path, grad)
