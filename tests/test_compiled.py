@@ -12,6 +12,7 @@ import gradxform as gx
 from benchmarks.callers import step
 from benchmarks.recipes import RECIPES
 from benchmarks.trees import fill
+from gradxform.numerics import xla
 from tests.support import assert_close
 
 SHAPES = {"a": {"kernel": (512, 512), "bias": (512,)}, "b": (512, 512), "c": (3, 3, 128, 256)}
@@ -68,3 +69,35 @@ def test_the_norm_that_accelerators_run_is_right_and_has_no_branch(size):
     tree = [np.full((40, 10, 100), 3 * size), np.full(40_000, 4 * size), np.zeros(3)]
     assert_close(gx.global_norm(tree), 1000 * size, atol=0)
     assert not re.search("while|cond", str(jax.make_jaxpr(gx.global_norm)(tree)))
+
+
+def scratch(function, *shapes):
+    arrays = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    program = jax.jit(function, donate_argnums=(0, 1)).lower(*arrays).compile()
+    return program.memory_analysis().temp_size_in_bytes / arrays[0].size
+
+
+@on_cpu
+def test_overwrite_lets_a_slot_be_updated_in_place():
+    def momentum(slot, param, grad, count):
+        slot = xla.overwrite(xla.opaque_true(count), 0.9 * slot + grad, slot)
+        return slot, param - slot
+
+    assert scratch(momentum, *[(512, 512)] * 3, ()) < 0.05
+
+
+@on_cpu
+def test_run_if_copies_no_buffer():
+    def maybe(a, b, count):
+        return xla.run_if(count > 0, lambda carry: (carry[0] + 1, carry[1] * 2), (a, b))
+
+    assert scratch(maybe, *[(512, 512)] * 2, ()) < 0.05
+
+
+@on_cpu
+@pytest.mark.parametrize("axis", [0, 1])
+def test_max_abs_is_right_and_writes_no_magnitudes_to_memory(axis):
+    x = np.float32(np.random.default_rng(0).normal(size=(512, 512)))
+    x[3, 5] = np.nan
+    np.testing.assert_array_equal(xla.max_abs(x, [axis]), np.abs(x).max(axis, keepdims=True))
+    assert scratch(lambda a, b: (a, b, xla.max_abs(a * b, [axis])), x.shape, x.shape) < 0.5

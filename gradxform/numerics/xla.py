@@ -1,4 +1,4 @@
-"""Workarounds for XLA. Each has a test of the compiled program in `tests/test_compiled.py`.
+"""Workarounds for XLA. Each has a test of the compiled program, for a CPU or in `tests/cuda`.
 
 A choice between back ends uses `lax.platform_dependent`, which follows the compile target. The
 host's back end would be wrong for an exported or ahead-of-time compiled step.
