@@ -12,7 +12,7 @@ from gradxform.engine.stacks import as_matrices, matrix_axes, matrix_shape
 from gradxform.engine.storage import Storage
 from gradxform.numerics.dtypes import working_dtype
 from gradxform.numerics.formats import Stored
-from gradxform.numerics.sharding import full_like, unsharded, without_repeats
+from gradxform.numerics.sharding import unsharded, without_repeats
 from gradxform.trees.boxes import Names, rename_axes
 from gradxform.trees.checks import FRESH_STATE, check_slot
 from gradxform.trees.matrices import Matrices
@@ -39,10 +39,14 @@ class Column:
     def initial(self, params: Leaves, flat: FlatTree) -> dict[str, Stored]:
         """The first value for each of the rule's leaves that has this slot."""
         axes = matrix_axes(self.rule, params, flat)
-        return {
-            path: self.storage.pack(slot, _initial(slot, params[path], axes.get(path)), flat)
-            for path, slot in self.slots(params, flat).items()
-        }
+
+        def first(slot: Slot, param: jax.Array, axes: Any) -> Stored:
+            dtype = working_dtype(param)
+            fill = jnp.asarray(slot.initial, jnp.finfo(dtype).dtype if slot.nonnegative else dtype)
+            like = param if slot.axes is None else _in_slots_shape(slot, param, axes)
+            return self.storage.pack(slot, like, flat, fill)
+
+        return {p: first(s, params[p], axes.get(p)) for p, s in self.slots(params, flat).items()}
 
     def slots(self, leaves: Leaves, flat: FlatTree) -> dict[str, Slot]:
         """The slot that each of the rule's leaves has, if any."""
@@ -142,16 +146,14 @@ class Column:
 
 
 @jax.jit(static_argnames="axes")
-def _initial(slot: Slot, param: jax.Array, axes: Any) -> jax.Array:
-    """The slot's first value, made from the parameter so that it inherits its sharding."""
-    x = param if axes is None or slot.axes is None else as_matrices(param, axes)
+def _in_slots_shape(slot: Slot, param: jax.Array, axes: Any) -> jax.Array:
+    """An array with a slot's axes, made from the parameter so that it inherits its sharding."""
+    x = param if axes is None else as_matrices(param, axes)
     dims = slot.select(range(x.ndim))
-    if slot.axes is not None:
-        kept = list(dict.fromkeys(dims))
-        x = jnp.sum(x, tuple(set(range(x.ndim)) - set(kept)))
-        x = x.transpose([sorted(kept).index(dim) for dim in kept])
-        if repeats := [index for index, dim in enumerate(dims) if dim in dims[:index]]:
-            shape = [x.shape[kept.index(dim)] for dim in dims]
-            x = jnp.broadcast_to(jnp.expand_dims(unsharded(x), repeats), shape)
-    dtype = jnp.finfo(working_dtype(param)).dtype if slot.nonnegative else working_dtype(param)
-    return full_like(x, jnp.asarray(slot.initial, dtype))
+    kept = list(dict.fromkeys(dims))
+    x = jnp.sum(x, tuple(set(range(x.ndim)) - set(kept)))
+    x = x.transpose([sorted(kept).index(dim) for dim in kept])
+    if repeats := [index for index, dim in enumerate(dims) if dim in dims[:index]]:
+        shape = [x.shape[kept.index(dim)] for dim in dims]
+        return jnp.broadcast_to(jnp.expand_dims(unsharded(x), repeats), shape)
+    return x

@@ -48,11 +48,12 @@ class Storage(Settings):
             )
         return slot.dtype
 
-    def pack(self, slot: Slot, value: jax.Array, flat: FlatTree) -> Stored:
-        """Store a slot's first value, or one that comes from another state."""
-        dtype = self.dtype(slot, value)
+    def pack(self, slot: Slot, value: jax.Array, flat: FlatTree, fill: Any = None) -> Stored:
+        """Store a slot's first value, or a scalar `fill` in the shape and sharding of `value`."""
+        like = value if fill is None else jax.ShapeDtypeStruct(value.shape, fill.dtype)
+        dtype = self.dtype(slot, like)
         split_vectors = dtype.itemsize == value.ndim == 1 and flat.cached(_has_few_vectors)
-        return jax.tree.map(self.send, pack_array(self.split(value), dtype, split_vectors))
+        return jax.tree.map(self.send, pack_array(self.split(value), dtype, split_vectors, fill))
 
     def split(self, x: jax.Array) -> jax.Array:
         """Shard a new array of state over the replicas."""
@@ -113,8 +114,9 @@ def _has_few_vectors(flat: FlatTree) -> bool:
 
 
 @jax.jit(static_argnames=("dtype", "split_vectors"))
-def pack_array(value: jax.Array, dtype: Any, split_vectors: bool) -> Stored:
-    """The nearest values that a format has."""
+def pack_array(value: jax.Array, dtype: Any, split_vectors: bool, fill: Any = None) -> Stored:
+    """The nearest values that a format has. Filling here keeps a float32 copy out of memory."""
+    value = value if fill is None else full_like(value, fill)
     stored = formats.encode(value, formats.blank(value, dtype, split_vectors), formats.TO_NEAREST)
     if dtype == jnp.uint8:  # squares round relative to their old codes, and from zeros 4% too high
         stored = formats.encode(value, stored, formats.TO_NEAREST)
