@@ -2,14 +2,19 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 STEPS := $(VENV)/examples/bin/python -m benchmarks.steps
+SLOW := $(patsubst %,tests/test_%.py,checkpoints docs meshes placement)
 
-.PHONY: demo test test-cuda lint bench bench-all bench-cuda race
+.PHONY: demo test test-slow test-cuda lint bench bench-all bench-cuda race
 
 demo: $(VENV)/demo/ready
 	$(<D)/bin/python -m examples.demo
 
 test: $(VENV)/test/ready
-	$(<D)/bin/python -m pytest --numprocesses 2 --quiet
+	$(<D)/bin/python -m pytest --numprocesses 2 --quiet $(addprefix --ignore=,$(SLOW))
+
+# Meshes, processes, saved checkpoints, the manual and the examples.
+test-slow: $(VENV)/test/ready
+	$(<D)/bin/python -m pytest --numprocesses 2 --quiet $(SLOW)
 
 # This and bench-cuda compile for H100s and need no GPU. They need Linux and Python 3.12 or newer.
 test-cuda: $(VENV)/cuda/ready
