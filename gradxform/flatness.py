@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from gradxform.numerics.arguments import check_count, check_number
 from gradxform.numerics.dtypes import widen
+from gradxform.numerics.xla import summable
 from gradxform.perturbation import perturb
 from gradxform.trees.norm import global_norm
 from gradxform.trees.paths import FlatTree, floats_in
@@ -104,4 +105,4 @@ def _scale(factor: jax.Array, tree: Any) -> Any:
 
 def _dot(a: dict[str, jax.Array], b: dict[str, jax.Array]) -> Any:
     """The real inner product, without `vdot`, which fails on a sharded axis."""
-    return sum(jnp.sum(a[path].conj() * b[path]).real for path in a)
+    return sum(jnp.sum(summable(a[path].conj() * b[path])).real for path in a)

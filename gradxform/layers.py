@@ -11,6 +11,7 @@ from gradxform.numerics.arguments import as_key, check_count, check_number
 from gradxform.numerics.dtypes import is_float, is_half, widen_with_result_dtype
 
 __all__ = ["batch_norm", "dropout", "init_batch_norm"]
+from gradxform.numerics.xla import summable
 
 Arrays = dict[str, jax.Array]
 
@@ -92,7 +93,7 @@ def batch_norm(
                 "`stats` must be at least float32 in training, or rounding stalls the running "
                 "averages. Keep them as `init_batch_norm` returns them."
             )
-        axes = tuple(range(x.ndim - 1))
+        x, axes = summable(x), tuple(range(x.ndim - 1))
         used = {"mean": x.mean(axes), "var": x.var(axes)}
         stats = {
             name: (momentum * stats[name] + (1 - momentum) * new).astype(stats[name].dtype)

@@ -101,3 +101,8 @@ def test_max_abs_is_right_and_writes_no_magnitudes_to_memory(axis):
     x[3, 5] = np.nan
     np.testing.assert_array_equal(xla.max_abs(x, [axis]), np.abs(x).max(axis, keepdims=True))
     assert scratch(lambda a, b: (a, b, xla.max_abs(a * b, [axis])), x.shape, x.shape) < 0.5
+
+
+@on_cpu
+def test_summable_moves_no_data():
+    assert scratch(lambda a, b: (a, b, (xla.summable(a) ** 2).sum()), *[(512, 512)] * 2) < 0.05

@@ -11,7 +11,7 @@ from jax import lax
 from gradxform.numerics.dtypes import is_smaller, widen, working_dtype
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.numerics.sharding import across_shards, spans_devices
-from gradxform.numerics.xla import sum_together
+from gradxform.numerics.xla import sum_together, summable
 
 _SMALL = 4096  # below this many elements, launching an array's kernel costs more than running it
 
@@ -68,7 +68,7 @@ def _choose(plain: Any, jump: jax.Array, large: Any, small: Any, usual: Any) -> 
 
 @jax.jit
 def _sum_of_squares(x: jax.Array, scale: jax.Array | None = None) -> jax.Array:
-    return across_shards(lax.psum, jnp.sum(_squares(x, scale)))
+    return across_shards(lax.psum, jnp.sum(_squares(summable(x), scale)))
 
 
 @jax.jit

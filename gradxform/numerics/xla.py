@@ -70,6 +70,22 @@ def _maxima(a: Any, b: Any) -> Any:
     return jax.tree.map(lax.max, a, b)
 
 
+def summable(x: jax.Array) -> jax.Array:
+    """`x`, in a form that is safe to sum over its first axis.
+
+    If `x` is a broadcast along that axis, jaxlib 0.10.2 fuses it into a CPU reduction whose threads
+    race, and the sum comes out too large. A reshape keeps the two apart and moves no data. The
+    barrier stops XLA from simplifying that reshape away.
+    """
+
+    def reshaped(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+    if x.ndim < 2 or spans_devices(x):  # a mesh would all-gather the reshape
+        return x
+    return lax.platform_dependent(x, cpu=reshaped, default=lambda x: x)
+
+
 def sum_together(arrays: Sequence[jax.Array]) -> jax.Array:
     """The sum of all elements of some arrays, in a few kernels however many arrays there are.
 

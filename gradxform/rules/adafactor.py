@@ -10,6 +10,7 @@ from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
 from gradxform.numerics.arguments import Decay, Limit, NonNegative, Positive, Rate
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt, saturate
 from gradxform.numerics.sharding import require_whole
+from gradxform.numerics.xla import summable
 
 
 class ScaleByFactoredRms(Rule):
@@ -42,8 +43,9 @@ class ScaleByFactoredRms(Rule):
         if not axes:
             slots["v"] = decay * slots["v"] + (1 - decay) * (abs_sq(grad) + self.eps)
             return grad / safe_sqrt(slots["v"])
+        squares = abs_sq(summable(grad))
         for name, axis in axes.items():
-            slots[name] = decay * slots[name] + (1 - decay) * (abs_sq(grad).mean(axis) + self.eps)
+            slots[name] = decay * slots[name] + (1 - decay) * (squares.mean(axis) + self.eps)
         rows, columns = (jnp.expand_dims(slots[name], axis) for name, axis in axes.items())
         mean = jnp.sum(rows / rows.shape[axes["v_col"]], axes["v_col"], keepdims=True)
         mean = saturate(mean, mean.dtype)  # saturated rows may add up to infinity by rounding
@@ -102,4 +104,4 @@ class Shrink(Rule):
 
 
 def _rms(x: Array) -> Array:
-    return safe_sqrt(jnp.sum(abs_sq(x)) / max(x.size, 1))
+    return safe_sqrt(jnp.sum(abs_sq(summable(x))) / max(x.size, 1))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from gradxform.inputs import as_array
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
+from gradxform.numerics.xla import summable
 from gradxform.study.trees import (
     as_examples,
     as_pair,
@@ -96,6 +97,7 @@ def bias_variance(
 
         predictions = map_in_chunks(train_and_predict, jax.random.split(key, repeats), chunk_size)
         check_predictions(predictions.shape[1:], y)
+        predictions = summable(predictions)
         variance = predictions.var(0, ddof=1).mean()
         offset = predictions.mean(0) - (y if truth is None else truth)
         return BiasVariance(

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from gradxform.inputs import names_in, to_numpy
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
+from gradxform.numerics.xla import summable
 from gradxform.study.broadcasts import check_broadcasts
 from gradxform.study.combining import Ensemble, with_names
 from gradxform.study.divergence import all_finite, blame_data, has_diverged, void_if
@@ -156,7 +157,7 @@ def _mean_loss(losses: Callable[[Any], ArrayLike], batch: Any) -> jax.Array:
                 f"`loss_fn` must return one loss for each example, shape {(size,)}, or their mean, "
                 f"but returned {values.shape}. Give the predictions and the targets the same shape."
             )
-    return values.mean()
+    return summable(values).mean()
 
 
 def _as_setting(name: str, values: list[Any]) -> jax.Array:
