@@ -22,6 +22,8 @@ WARM_UP = optax.linear_schedule(0.0, 0.1, 5)
         (gx.average(gx.accumulate(optax.sgd(1.0), 3), 0.75), 3),
         (gx.accumulate(gx.average(gx.sgd(1.0), 0.75), 3), 3),
         (gx.average(optax.MultiSteps(gx.sgd(1.0), 3), 0.75), 3),
+        (gx.average(optax.chain(optax.identity(), optax.MultiSteps(gx.sgd(1.0), 3)), 0.75), 3),
+        (gx.average(optax.apply_if_finite(optax.MultiSteps(gx.sgd(1.0), 3), 1), 0.75), 3),
         (optax.MultiSteps(gx.compress(gx.offload(gx.average(gx.sgd(1.0), 0.75)), 8), 1), 1),
         (
             optax.chain(
@@ -128,3 +130,9 @@ def test_schedule_free_keeps_the_steps_of_groups_that_step_at_different_times():
     params, grads = {"a": 0.0, "b": 0.0}, {"a": jnp.ones(6), "b": jnp.ones(6)}
     new, _ = scan(gx.schedule_free(tx, beta=0.0), params, grads)  # the parameters are then `z`
     assert_close(new, {"a": -3.0, "b": -2.0})
+
+
+def test_the_average_waits_out_a_step_that_optax_skips():
+    tx = gx.average(optax.apply_if_finite(gx.sgd(1.0), 5), 0.5)
+    new, state = scan(tx, jnp.zeros(()), jnp.array([3, np.nan, np.nan, 3]))
+    assert_close(gx.eval_params(state, new), (0.5 * -3 - 6) / 1.5)

@@ -57,8 +57,7 @@ class Foreign(Stage):
         return state.steps
 
     def steps(self, state: Any) -> jax.Array:
-        calls = self.calls(state)
-        return state.inner.gradient_step if type(state.inner) is optax.MultiStepsState else calls
+        return _real_steps(self.calls(state), state.inner)
 
     def init(self, params: Leaves, flat: FlatTree) -> OptaxState:
         state = self.tx.init(_tree(params, flat))
@@ -125,6 +124,17 @@ class Foreign(Stage):
         if self.storage.axis:
             inner = jax.tree.unflatten(jax.tree.structure(state.inner), jax.tree.leaves(inner))
         return context.scaled(updates), OptaxState(steps, inner)
+
+
+def _real_steps(calls: jax.Array, state: Any) -> jax.Array:
+    """`calls`, less those that a wrapper around all leaves accumulated or skipped."""
+    some_leaves = optax.MaskedState, optax.PartitionState
+    for node in find(state, (optax.MultiStepsState, optax.ApplyIfFiniteState, *some_leaves)):
+        if isinstance(node, optax.MultiStepsState):
+            return _real_steps(node.gradient_step, node.inner_opt_state)
+        if isinstance(node, optax.ApplyIfFiniteState):
+            return _real_steps(calls - node.total_notfinite, node.inner_state)
+    return calls
 
 
 def _with_open_windows(grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Context]:
