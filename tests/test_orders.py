@@ -233,3 +233,15 @@ def test_an_injected_mask_function_must_be_static(rank):
         for adamw in (gx.adamw, optax.adamw)
     )
     assert_close(ours, theirs)
+
+
+def test_flatten_may_not_hide_half_precision():
+    params = {"a": jnp.full(4096, 1.5, jnp.bfloat16), "b": jnp.ones(2)}
+    grads, tx = optax.tree.ones_like(params), optax.flatten(gx.sgd(1e-3))
+    with pytest.raises(ValueError, match=r"optax\.flatten.*gx\.chain"):
+        tx.update(grads, tx.init(params), params)
+    tx = gx.chain(tx)
+    new = optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+    assert 1.5 - np.float64(new["a"]).mean() == pytest.approx(1e-3, rel=0.15)
+    clip = optax.flatten(gx.clip_by_global_norm(100.0))
+    assert_close(clip.update(grads, clip.init(params))[0]["b"], np.ones(2))

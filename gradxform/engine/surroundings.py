@@ -63,6 +63,12 @@ class Surroundings(NamedTuple):
     before: tuple[Neighbour, ...] = ()
     after: tuple[Neighbour, ...] = ()
     injections: Any = None  # the step count of the `inject_hyperparams` that rebuilt the caller
+    widens: bool = False  # `optax.flatten` has joined half-precision leaves to wider ones
+
+    @property
+    def matters(self) -> bool:
+        """Whether there is anything here for `check_place` to check."""
+        return bool(self.before or self.after or self.altering or self.widens)
 
     @property
     def altering(self) -> list[str]:
@@ -75,7 +81,7 @@ def surroundings() -> Surroundings:
     wrappers: list[str] = []
     before: list[Neighbour] = []
     after: list[Neighbour] = []
-    frame, injections = inspect.currentframe(), None
+    frame, injections, widens = inspect.currentframe(), None, False
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")
         if module in ("gradxform.engine.foreign", "gradxform.engine.probe"):
@@ -87,6 +93,9 @@ def surroundings() -> Surroundings:
         names = frame.f_locals if match[2] == "update" else {}
         if names and owner == "inject_hyperparams":
             injections = names["state"].count
+        elif names and owner == "flatten":
+            leaves = float_leaves(FlatTree.of(names["updates"])).values()
+            widens |= len({x.dtype for x in leaves}) > 1 and any(map(is_half, leaves))
         elif names and owner in ("chain", "named_chain"):
             if owner == "chain":
                 pairs = list(zip(names["update_fns"], names["state"], strict=True))
@@ -95,7 +104,7 @@ def surroundings() -> Surroundings:
             members = [Neighbour(*pair, names["updates"]) for pair in pairs]
             position = len(names["new_state"])
             before, after = members[:position] + before, after + members[position + 1 :]
-    return Surroundings(tuple(wrappers), tuple(before), tuple(after), injections)
+    return Surroundings(tuple(wrappers), tuple(before), tuple(after), injections, widens)
 
 
 def check_place(stage: Stage, around: Surroundings, flat: FlatTree, has_lr_scale: bool) -> None:
@@ -127,6 +136,11 @@ def _check_result_is_final(
     is_direction = any(any(pipeline.columns()) for pipeline in find(stage, Pipeline))
     later = find([neighbour.state for neighbour in around.after], State)
     steps = floats if is_direction and not any(map(is_optimizer_state, later)) else stepped(own)
+    if steps and around.widens:
+        raise ValueError(
+            "`optax.flatten` hides which leaves are in half precision, where small steps vanish "
+            "unless gradxform rounds them. Put `gx.chain(...)` around the whole."
+        )
     followed = {path for path in floats if count(own.get(path, ()), "weights")}
     changed = followed | {path for path, x in floats.items() if path in steps and is_half(x)}
     if changed and not around.altering:

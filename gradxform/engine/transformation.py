@@ -86,7 +86,7 @@ class Update(_Method):
         for name, value in ("lr_scale", lr_scale), ("weight", extras.get("weight")):
             if value is not None:
                 check_number(name, value, "[0, inf)")
-        if around.before or around.after or around.altering or self._may_hide_a_rate:
+        if around.matters or self._may_hide_a_rate:
             self._check_place(around, updates if params is None else params, lr_scale is not None)
         extras = extras if self._has_foreign else only(extras, {"weight"})
         run = functools.partial(self._runner(around), lr_scale, extras)
@@ -111,7 +111,8 @@ class Update(_Method):
         leaves, structure = jax.tree.flatten(params)
         dtypes = tuple(getattr(leaf, "dtype", None) for leaf in leaves)
         neighbours = tuple(weakref.ref(n.update) for n in around.before + around.after)
-        key = around.wrappers, neighbours, len(around.after), has_lr_scale, structure, dtypes
+        place = around.wrappers, neighbours, len(around.after), around.widens
+        key = place, has_lr_scale, structure, dtypes
         if key not in self._checked:
             flat = FlatTree.of(as_arrays(params))
             check_place(self.stage, around, flat, has_lr_scale)
