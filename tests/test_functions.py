@@ -108,3 +108,15 @@ def test_only_optimizers_without_functions_compare_by_value():
     assert gx.adamw(0.1, mask="w") == gx.adamw(0.1, mask="w") != gx.adamw(0.2, mask="w")
     schedule = optax.constant_schedule(0.1)
     assert len({tx := gx.sgd(schedule), tx, gx.sgd(schedule), gx.sgd(0.1), gx.sgd(0.1)}) == 3
+
+
+@pytest.mark.parametrize("run", [eager, jitted, in_train_state])
+def test_each_trial_of_a_sweep_reads_a_rules_globals_anew(run):
+    config = types.SimpleNamespace()
+
+    class Scale(gx.Rule):
+        def update(self, grad, slots, param, step):
+            return config.factor * grad
+
+    for config.factor in (0.1, 0.01):
+        assert_close(run(gx.chain(Scale(), gx.sgd(1.0))), -config.factor)

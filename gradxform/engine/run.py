@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from gradxform.engine.leaf import Leaf, StoredSlots, Task, update_leaf
 from gradxform.engine.rule import Rule, Step
 from gradxform.engine.settings import holds_functions
 from gradxform.engine.stacks import matrix_axes, update_stacked
-from gradxform.engine.stage import Context, only
+from gradxform.engine.stage import Context, is_tracing, only
 from gradxform.engine.storage import Storage
 from gradxform.numerics import random
 from gradxform.numerics.formats import Stored
@@ -89,9 +90,7 @@ class Run:
         return self.grads, fields
 
     def _flush(self) -> None:
-        # The jit's cache would keep a function in a rule's settings alive, and its first trace.
-        rules = [queued.rule.replace(mask=None) for queued in self.queue]
-        update = update_leaf if holds_functions(tuple(rules)) else _update_leaf
+        update = self._leaf_function()
         offloaded: list[Any] = [None, None]  # one leaf's slots can arrive while another's leave
         for path in self.grads:
             if mine := [queued for queued in self.queue if path in queued.steps]:
@@ -104,6 +103,13 @@ class Run:
                 for queued, stored in zip(mine, results, strict=True):
                     queued.keep(path, stored)
         self.queue.clear()
+
+    def _leaf_function(self) -> Any:
+        """The shared jit would keep a user's code alive, and never trace it again."""
+        if not holds_functions([queued.rule.replace(mask=None) for queued in self.queue]):
+            return _update_leaf
+        # Outside a trace, a new jit would compile at each step.
+        return jax.jit(functools.partial(update_leaf)) if is_tracing() else update_leaf
 
     def _run_stacked(self, queued: _Queued) -> None:
         axes = matrix_axes(queued.rule, queued.steps, self.context.flat)

@@ -50,7 +50,12 @@ class Settings:
 
 
 def holds_functions(value: Any) -> bool:
-    """Whether some settings hold a function, such as a schedule, a mask or an optax transform."""
+    """Whether some settings hold a user's code: a schedule, a mask, a rule or an optax transform.
+
+    Such code may read globals, so what it computes cannot be told from the settings' values.
+    """
+    if is_users(value):
+        return True
     if isinstance(value, tuple | list):
         return any(map(holds_functions, value))
     if isinstance(value, dict):
@@ -59,6 +64,11 @@ def holds_functions(value: Any) -> bool:
         return not isinstance(value, type)
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     return any(holds_functions(getattr(value, field.name)) for field in fields)
+
+
+def is_users(value: Any) -> bool:
+    """Whether `value` is `Settings` of a class defined outside gradxform, such as a user's rule."""
+    return isinstance(value, Settings) and not type(value).__module__.startswith("gradxform.")
 
 
 class _Same:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from gradxform.engine.settings import Settings
 from gradxform.numerics.dtypes import is_float, widen
@@ -15,6 +16,9 @@ from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves, describe
 
 T = TypeVar("T")
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 # What a stage does to a leaf's gradient. A negation is a bare change of sign, as for ascent.
 # "weights" marks a stage that follows the parameters, and so must make the final step.
@@ -179,3 +183,7 @@ def new_counter(params: Leaves, flat: FlatTree, dtype: Any = jnp.int32) -> jax.A
     """A zero that lives where the parameters do, or if there are none, the rest of the tree."""
     leaves = params.values() or filter(is_float, flat.leaves.values())
     return zero_beside(next(iter(leaves), 0.0), dtype)
+
+
+def is_tracing() -> bool:
+    return get_opaque_trace_state() != _EAGER

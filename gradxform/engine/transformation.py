@@ -11,7 +11,6 @@ from typing import Any, ParamSpec
 import jax
 import numpy as np
 import optax
-from jax.extend.core import get_opaque_trace_state
 
 from gradxform.engine import boundary
 from gradxform.engine.foreign import Foreign
@@ -19,8 +18,8 @@ from gradxform.engine.order import routes, stepped
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.probe import Probe
 from gradxform.engine.rule import Rule
-from gradxform.engine.settings import holds_functions
-from gradxform.engine.stage import Stage, find, only
+from gradxform.engine.settings import holds_functions, is_users
+from gradxform.engine.stage import Stage, find, is_tracing, only
 from gradxform.engine.surroundings import Surroundings, check_place, surroundings
 from gradxform.numerics.arguments import check_number
 from gradxform.numerics.dtypes import is_array, is_half
@@ -31,9 +30,6 @@ from gradxform.trees.paths import FlatTree, PyTree
 P = ParamSpec("P")
 
 _shared_update = jax.jit(boundary.update)  # numbers are data, so one program serves all rates
-
-with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,14 +94,14 @@ class Update(_Method):
             return functools.partial(_shared_update, self.stage)
         # optax transforms may take functions as keywords, and `inject_hyperparams` makes a new
         # optimizer at each step.
-        if _is_tracing() or self._has_foreign or around.injections is not None:
+        if is_tracing() or self._has_foreign or around.injections is not None:
             return functools.partial(boundary.update, self.stage)
         return self._own_update
 
     def _check_place(self, around: Surroundings, params: PyTree, has_lr_scale: bool) -> None:
         """Check each place once, so that an eager step does not pay for it."""
         # `inject_hyperparams` makes a new optimizer at each step, so only the first is checked.
-        is_rebuilt = around.injections is not None and not _is_tracing()
+        is_rebuilt = around.injections is not None and not is_tracing()
         if is_rebuilt and not has_lr_scale and np.any(around.injections):
             return
         leaves, structure = jax.tree.flatten(params)
@@ -124,8 +120,7 @@ class Update(_Method):
     def _may_hide_a_rate(self) -> bool:
         """Whether this holds a user's rule, and no learning rate that the engine knows of."""
         rules = list(find(self.stage, Rule))
-        is_users = any(not type(rule).__module__.startswith("gradxform.") for rule in rules)
-        return is_users and all(rule.role != "learning_rate" for rule in rules)
+        return any(map(is_users, rules)) and all(rule.role != "learning_rate" for rule in rules)
 
     @functools.cached_property
     def _own_update(self) -> Callable[..., Any]:
@@ -184,10 +179,6 @@ def as_stage(tx: Any) -> Stage:
         )
     ours = isinstance(init, Init) and isinstance(update, Update) and init.stage is update.stage
     return update.stage if ours else Foreign.of(tx)
-
-
-def _is_tracing() -> bool:
-    return get_opaque_trace_state() != _EAGER
 
 
 def _refuse_hidden_rate(stage: Stage, flat: FlatTree) -> None:
