@@ -42,8 +42,9 @@ class Column:
 
         def first(slot: Slot, param: jax.Array, axes: Any) -> Stored:
             dtype = working_dtype(param)
-            fill = jnp.asarray(slot.initial, jnp.finfo(dtype).dtype if slot.nonnegative else dtype)
             like = param if slot.axes is None else _in_slots_shape(slot, param, axes)
+            fill = slot.initial(like) if callable(slot.initial) else slot.initial
+            fill = jnp.asarray(fill, jnp.finfo(dtype).dtype if slot.nonnegative else dtype)
             return self.storage.pack(slot, like, flat, fill)
 
         return {p: first(s, params[p], axes.get(p)) for p, s in self.slots(params, flat).items()}

@@ -22,7 +22,8 @@ class Slot(Settings):
         nonnegative: Marks a slot of squares. It stays real beside complex parameters, gets the
             sign bit's share of precision when compressed, and the rule sees no gradient too big
             to square.
-        initial: The value before the first update.
+        initial: The value before the first update: a number, or a function that takes an array of
+            the slot's shape, such as `jnp.ones_like`.
         axes: The parameter's axes that the slot has, by default all. `(..., -2)` is a number for
             each row of a matrix, and `(..., -2, -2)` a square factor; `...` stands for the axes
             before the last two. The slot's shape, sharding and Flax names follow.
@@ -35,7 +36,7 @@ class Slot(Settings):
     """
 
     nonnegative: bool = False
-    initial: Scalar = 0.0
+    initial: Scalar | Callable[[jax.Array], jax.Array] = 0.0
     axes: tuple[Any, ...] | None = None
     dtype: Any = None
     compress: bool = True

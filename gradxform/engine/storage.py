@@ -49,7 +49,7 @@ class Storage(Settings):
         return slot.dtype
 
     def pack(self, slot: Slot, value: jax.Array, flat: FlatTree, fill: Any = None) -> Stored:
-        """Store a slot's first value, or a scalar `fill` in the shape and sharding of `value`."""
+        """Store a slot's first value, or `fill` in the shape and sharding of `value`."""
         like = value if fill is None else jax.ShapeDtypeStruct(value.shape, fill.dtype)
         dtype = self.dtype(slot, like)
         split_vectors = dtype.itemsize == value.ndim == 1 and flat.cached(_has_few_vectors)

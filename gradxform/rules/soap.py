@@ -37,7 +37,8 @@ class InEigenbases(Rule):
     def slots(self) -> dict[str, Slot]:
         slots = {"rotated_mu": Slot()}
         for side, axis in SIDES.items():
-            slots[side] = slots[f"{side}_basis"] = Slot(axes=(..., axis, axis), compress=False)
+            slots[side] = Slot(axes=(..., axis, axis), compress=False)
+            slots[f"{side}_basis"] = slots[side].replace(initial=identity_like)
         return slots
 
     def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
@@ -48,32 +49,27 @@ class InEigenbases(Rule):
                 del slots[f"{side}_basis"]
         return slots
 
-    def start(self, slots: Slots) -> None:
-        """Make a basis of zeros the identity. A leaf's first gradient may come at any step."""
-        for name in slots.keys() & {"left_basis", "right_basis"}:
-            is_set = jnp.any(slots[name][:, :1] != 0, -1, keepdims=True)
-            slots[name] = jnp.where(is_set, slots[name], identity_like(slots[name]))
-
     def accumulate(self, slots: Slots, left: Array, right: Array) -> None:
         """`L = b2 L + (1 - b2) A Aᵀ` and `R = b2 R + (1 - b2) Bᵀ B`, given `A` and `B`."""
         for side, x in ("left", left), ("right", adjoint(right)):
             gram = x @ adjoint(x) if f"{side}_basis" in slots else abs_sq(x).sum(-1)
             slots[side] = self.b2 * slots[side] + (1 - self.b2) * gram
 
-    def refresh(self, slots: Slots, step: Step, find: Callable[[Array, Array], Array]) -> None:
-        """When due, move to the bases `find(factor, basis)`, with all that is held in them."""
+    def refresh(self, slots: Slots, due: Array, find: Callable[[Array], Array]) -> None:
+        """If `due`, turn each basis by the rotation `find(factor)`, with all that is held in it."""
 
         def rebase(old: dict[str, Array]) -> dict[str, Array]:
             new, turns = dict(old), {}
             for side in SIDES:
                 if (name := f"{side}_basis") in old:
                     factor, mean = old[side], diagonal(old[side]).mean(-1)[:, None, None]
-                    new[name] = find(factor / nonzero(mean).astype(factor.dtype), old[name])
-                    turns[name] = turn = adjoint(old[name]) @ new[name]
+                    turns[name] = turn = find(factor / nonzero(mean).astype(factor.dtype))
+                    # Rounding errors add up in a basis, so TF32 would soon make it skew.
+                    new[name] = jnp.matmul(old[name], turn, precision="highest")
                     new[side] = adjoint(turn) @ factor @ turn
             return new | {"rotated_mu": rotate(old["rotated_mu"], turns)}
 
-        slots.update(run_if(step.count % self.refresh_every == 0, rebase, dict(slots)))
+        slots.update(run_if(due, rebase, dict(slots)))
 
 
 class Soap(InEigenbases):
@@ -83,7 +79,8 @@ class Soap(InEigenbases):
     """
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        self.start(slots)
+        # Refreshing first lets XLA update the factors in place, in the kernel that stores them.
+        self.refresh(slots, (step.count - 1) % self.refresh_every == 0, _sorted_power_iteration)
         g = rotate(unit_rms(grad, self.eps), slots)
         rows, columns = _eigenvalues(slots, g.dtype)
         self.accumulate(slots, g * lax.rsqrt(columns), g * lax.rsqrt(rows))
@@ -91,7 +88,6 @@ class Soap(InEigenbases):
         ahead = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
         rows, columns = _eigenvalues(slots, g.dtype)
         direction = rotate_back(unit_rms(ahead * rows**-POWER * columns**-POWER, self.eps), slots)
-        self.refresh(slots, step, _sorted_power_iteration)
         return 0.2 * direction  # the size of an AdamW step
 
 
@@ -103,19 +99,18 @@ class PaperSoap(InEigenbases):
         return super().slots | {"rotated_nu": Slot(nonnegative=True)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        def find(factor: Array, basis: Array) -> Array:
+        def find(factor: Array) -> Array:
             def eigenvectors() -> Array:
                 return jnp.linalg.eigh(factor)[1][..., ::-1]
 
-            return lax.cond(step.count == 0, eigenvectors, lambda: jnp.linalg.qr(basis @ factor)[0])
+            return lax.cond(step.count == 0, eigenvectors, lambda: jnp.linalg.qr(factor)[0])
 
-        self.start(slots)
         b1, b2, t = self.b1, self.b2, step.count + 1.0
         grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # a factor sums its squares
         g = rotate(grad, slots)
         self.accumulate(slots, g, g)
         slots["rotated_mu"] = b1 * slots["rotated_mu"] + (1 - b1) * g
-        self.refresh(slots, step, find)
+        self.refresh(slots, step.count % self.refresh_every == 0, find)
         slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(rotate(grad, slots))
         m_hat, v_hat = slots["rotated_mu"] / (1 - b1**t), slots["rotated_nu"] / (1 - b2**t)
         # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero.
@@ -145,9 +140,9 @@ def _eigenvalues(slots: Slots, dtype: Any) -> tuple[Array, Array]:
     return relative("left")[:, :, None], relative("right")[:, None, :]
 
 
-def _sorted_power_iteration(factor: Array, basis: Array) -> Array:
+def _sorted_power_iteration(factor: Array) -> Array:
     """One step of orthogonal iteration, the largest eigenvalues first."""
     # Without the shift, rounding errors would choose the basis of a singular factor's null space.
-    image = basis @ (factor + DAMPING / 3 * identity_like(factor))
+    image = factor + DAMPING / 3 * identity_like(factor)
     in_order = jax.vmap(lambda x, values: x[:, jnp.argsort(-values)])(image, diagonal(factor))
     return jnp.linalg.qr(in_order)[0]
