@@ -316,3 +316,11 @@ def test_the_state_of_an_nnx_optimizer_converts():
     state = gx.convert(nnx.state(optimizer)["opt_state"], gx.adam(), params)
     assert state.count == 1
     assert_close(jax.tree.leaves(state.mu), [np.full(3, 0.1), np.full((2, 3), 0.1)])
+
+
+def test_a_group_named_like_a_slots_scales_carries_over():
+    params = {"kernel": jnp.ones(3), "logit_scale": jnp.ones(2)}
+    tx = gx.groups({"*_scale": gx.adam(), "*": gx.adam()})
+    saved = tx.update(params, tx.init(params))[1]
+    for form in saved, untyped(saved):
+        assert_same(gx.convert(form, tx, params), saved)

@@ -165,9 +165,8 @@ def cells(node: Any) -> dict[Key, Cell]:
 def _is_format(name: str, fields: dict[str, Any]) -> bool:
     """Tell the fields that belong to a compressed slot. Release 0.1.0 had one, `scales`."""
     slot, _, suffix = name.rpartition("_")
-    return (name == "scales" and "count" in fields) or (
-        slot in fields and suffix in ("16bit", "scale")
-    )
+    is_named = name == "scales" or (slot in fields and suffix in ("16bit", "scale"))
+    return is_named and () in cells(fields.get("count"))  # or it is the name of a group
 
 
 def _add_slot(record: Record, field: str, paths: dict[Key, str]) -> None:
