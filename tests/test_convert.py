@@ -324,3 +324,10 @@ def test_a_group_named_like_a_slots_scales_carries_over():
     saved = tx.update(params, tx.init(params))[1]
     for form in saved, untyped(saved):
         assert_same(gx.convert(form, tx, params), saved)
+
+
+@pytest.mark.parametrize("name", ["kernel", "weight", "b1"])
+def test_slots_under_other_paths_are_refused_whatever_their_leaves_are_named(name):
+    params = {"layer": {name: jnp.ones(3)}}
+    with pytest.raises(ValueError, match=f"mu/layer/{name}.*paths that they were saved with"):
+        gx.convert(ADAM.init(params), gx.groups({"*": gx.adam()}), {"model": params})

@@ -135,6 +135,7 @@ def nowhere_to_go(path: str, was: str, flat: FlatTree) -> ValueError:
 
 def extra_is_left(record: Record, key: Key) -> ValueError:
     return ValueError(
-        f"`tx` has no place for the saved '{'/'.join(record.where + key)}'. Keep the transform "
+        f"`tx` has no place for the saved '{'/'.join(record.where + key)}'. If it is a leaf's "
+        "slot, give `params` the paths that they were saved with. Otherwise keep the transform "
         "that it belongs to, as in `gx.chain(tx, that)`, or remove it from the saved state."
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradxform.conversion import arrays, errors, meanings
 from gradxform.conversion.meanings import TRANSLATIONS, WEIGHTS, WINDOW, meaning
-from gradxform.conversion.reading import DISPOSABLE, Cell, Entry, Record, in_cells, read
+from gradxform.conversion.reading import Cell, Entry, Record, in_cells, is_disposable, read
 from gradxform.engine.foreign import Foreign
 from gradxform.engine.freezing import Trained
 from gradxform.engine.stage import walk
@@ -202,8 +202,8 @@ class _Conversion:
                 raise errors.window_is_open(entry.path, calls)
             if was not in (WINDOW, *WEIGHTS) and entry.path not in self.restarted:
                 raise errors.nowhere_to_go(entry.path, was, self.flat)
-        for record, key, _ in self.extras:
-            if key[0] not in DISPOSABLE:
+        for record, key, cell in self.extras:
+            if not is_disposable(key, cell):
                 raise errors.extra_is_left(record, key)
         if any(self.meanings[entry] in WEIGHTS for entry in left):
             warnings.warn(errors.WEIGHTS_ARE_DROPPED, stacklevel=4)

@@ -19,12 +19,14 @@ _SYNONYMS = {
     "total_notfinite": "skipped_steps",
     "max_lr": "max_rate",
 }
+_VECTORS = {"hyperparams", "ns_coeffs", "rng_key", "skip_state"}
 # Settings, which the new optimizer has its own of, and the bookkeeping of wrappers.
-DISPOSABLE = {
+_DISPOSABLE = {
     *_SYNONYMS,
     *_SYNONYMS.values(),
-    *("hyperparams", "ns_coeffs", "b1", "rng_key", "last_learning_rate", "records"),
-    *("weight", "weight_sum", "skip_state", "last_finite", "notfinite_count"),
+    *_VECTORS,
+    *("b1", "last_learning_rate", "records", "weight", "weight_sum"),
+    *("last_finite", "notfinite_count"),
 }
 
 
@@ -107,6 +109,11 @@ class Record:
         return np.asarray(self.extras[name,].value).item()
 
 
+def is_disposable(key: Key, cell: Cell) -> bool:
+    """Whether a saved array may go. The slot of a leaf named "weight" is no wrapper's scalar."""
+    return key[0] in (_VECTORS if cell.value.ndim else _DISPOSABLE)
+
+
 def in_cells(state: PyTree) -> PyTree:
     return jax.tree.map(lambda x: Cell(x if hasattr(x, "shape") else np.asarray(x)), state)
 
@@ -130,7 +137,7 @@ def read(tree: PyTree, flat: FlatTree) -> list[Record]:
             # `reduce_on_plateau` has a `count` of losses, not of steps.
             if name in _COUNTERS and () in found and "plateau_count" not in record.fields:
                 record.counter = name
-            elif is_slot(found) and name not in DISPOSABLE:
+            elif is_slot(found) and name not in _DISPOSABLE:
                 _add_slot(record, name, paths)
             elif () in found or name in ("hyperparams", "records", "skip_state"):
                 record.extras |= {(_SYNONYMS.get(name, name), *k): x for k, x in found.items()}
