@@ -331,3 +331,15 @@ def test_slots_under_other_paths_are_refused_whatever_their_leaves_are_named(nam
     params = {"layer": {name: jnp.ones(3)}}
     with pytest.raises(ValueError, match=f"mu/layer/{name}.*paths that they were saved with"):
         gx.convert(ADAM.init(params), gx.groups({"*": gx.adam()}), {"model": params})
+
+
+def test_a_group_with_no_slots_keeps_its_own_count_or_asks_for_it():
+    def groups(slow, fast):
+        return gx.groups({slow: gx.accumulate(gx.sgd(RATE), 2), fast: gx.sgd(RATE)})
+
+    old = groups(BIAS, "*")
+    assert_continues(old, groups(BIAS, "*/kernel"), steps=4)
+    assert_continues(old, optax.apply_if_finite(old, 1), steps=4)
+    with pytest.raises(ValueError, match=r"steps \[2, 4\].*`step=`"):
+        gx.convert(saved_by(old, 4), gx.sgd(RATE), PARAMS)
+    assert gx.convert(saved_by(old, 4), gx.sgd(RATE), PARAMS, step=4).count == 4

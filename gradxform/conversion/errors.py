@@ -107,6 +107,13 @@ def counts_differ(path: str, own: int, count: int) -> ValueError:
     )
 
 
+def count_is_unclear(record: Record, counts: set[int]) -> ValueError:
+    return ValueError(
+        f"The saved groups are at the steps {sorted(counts)}, and '{'/'.join(record.place)}' of "
+        "`tx` has no slots to tell which it continues. Keep its group's pattern, or pass `step=`."
+    )
+
+
 def window_is_open(path: str, calls: int) -> ValueError:
     return ValueError(
         f"The saved state has accumulated {calls} gradients of {describe(path)}, and `tx` has no "

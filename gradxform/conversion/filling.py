@@ -56,7 +56,7 @@ class _Conversion:
         self.trained = Trained.of(stage, self.flat)
         self.saved = read(in_cells(saved), self.flat)
         errors.check_is_state(saved, self.saved)
-        self.step = _step(self.saved, step)
+        self.step, self.is_step_given = _step(self.saved, step), step is not None
         self.meanings = {e: meaning(e, optimizer) for record in self.saved for e in record.entries}
         self.unused: dict[str, list[Entry]] = collections.defaultdict(list)
         for entry in self.meanings:
@@ -97,9 +97,8 @@ class _Conversion:
         wanted = set(map(meaning, record.entries))
         if wanted and wanted <= set(WEIGHTS) and not sources:
             return  # a new average starts now, from the parameters
-        twin = self.twin(record)
         counts = [self.count(source.record) for source in sources.values()]
-        count = max(counts, default=self.count(twin) if twin else self.step)
+        count = max(counts) if counts else self.count_without_slots(record)
         if record.counter:
             _set(*record.counter_at(count))
         if record.is_window:
@@ -125,8 +124,20 @@ class _Conversion:
                 return source
         return None
 
+    def count_without_slots(self, record: Record) -> int:
+        """With no slot to follow, go by the record's place, or else by the other learning rates."""
+        if twin := self.twin(record):
+            return self.count(twin)
+        if self.is_step_given or not record.has_rate:
+            return self.step
+        rates, taken = [r for r in self.saved if r.has_rate], list(map(self.twin, self.new))
+        spare = [r for r in rates if not r.slots and r not in taken]
+        if len(counts := set(map(self.count, spare or rates))) > 1:
+            raise errors.count_is_unclear(record, counts)
+        return min(counts, default=self.step)
+
     def twin(self, record: Record) -> Record | None:
-        """The saved record in the same place, which tells the count of one that has no slots."""
+        """The saved record in the same place."""
         alike = (r for r in self.saved if r.fields.keys() == record.fields.keys())
         return next((r for r in alike if r.place == record.place), None)
 

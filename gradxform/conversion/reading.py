@@ -14,6 +14,7 @@ Key = tuple[str, ...]
 
 _COUNTERS = {"count": 0, "steps": 0, "gradient_step": 0, "step_count": 1}  # with their first values
 _POSITIONS = ("micro_step", "mini_step")  # within a window of accumulation
+_INSIDES = ("inner", "inner_state", "inner_states", "inner_opt_state")
 _SYNONYMS = {
     "mini_step": "micro_step",
     "total_notfinite": "skipped_steps",
@@ -81,8 +82,13 @@ class Record:
 
     @property
     def place(self) -> Key:
-        """Where it is, whichever of our wrappers are around it."""
-        return tuple(key for key in self.where if key != "inner")
+        """Where it is, whichever wrappers are around it."""
+        return tuple(key for key in self.where if key not in _INSIDES)
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether its count may drive a learning rate: ours, or `optax.scale_by_schedule`."""
+        return "last_learning_rate" in self.fields or self.fields.keys() == {"count"}
 
     @property
     def is_window(self) -> bool:
