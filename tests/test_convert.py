@@ -343,3 +343,11 @@ def test_a_group_with_no_slots_keeps_its_own_count_or_asks_for_it():
     with pytest.raises(ValueError, match=r"steps \[2, 4\].*`step=`"):
         gx.convert(saved_by(old, 4), gx.sgd(RATE), PARAMS)
     assert gx.convert(saved_by(old, 4), gx.sgd(RATE), PARAMS, step=4).count == 4
+
+
+@pytest.mark.parametrize("wrap", [optax.chain, lambda tx: optax.masked(tx, True)])
+def test_a_wrapped_trace_that_may_follow_the_rate_is_not_guessed(wrap):
+    old = optax.chain(optax.scale(-0.1), wrap(optax.trace(0.9)))
+    with pytest.raises(ValueError, match="before or after the learning rate"):
+        gx.convert(saved_by(old), gx.momentum(0.1), PARAMS, step=3)
+    assert_continues(old, gx.momentum(0.1), step=3, optimizer="rmsprop")

@@ -75,6 +75,8 @@ def _moment(entry: Entry, optimizer: str | None) -> str:
 
 def _optax_trace(record: Record, optimizer: str | None) -> str:
     """`optax.sgd` starts with its trace. `optax.rmsprop` ends with it, after the rate."""
+    # Alone inside `masked` or a chain, it has that wrapper's place in the chain around it.
+    record = next((link for link in record.lineage if len(_chain(link)) > 1), record)
     chain = _chain(record)
     if len(chain) == 1 or record.where[-1] == "0":
         return TRACE
