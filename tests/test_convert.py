@@ -351,3 +351,8 @@ def test_a_wrapped_trace_that_may_follow_the_rate_is_not_guessed(wrap):
     with pytest.raises(ValueError, match="before or after the learning rate"):
         gx.convert(saved_by(old), gx.momentum(0.1), PARAMS, step=3)
     assert_continues(old, gx.momentum(0.1), step=3, optimizer="rmsprop")
+
+
+def test_a_freeze_that_optax_hides_is_explained():
+    with pytest.raises(ValueError, match="cannot see a `freeze` inside optax's wrappers"):
+        gx.convert(saved_by(ADAM), optax.chain(optax.identity(), FROZEN), PARAMS)

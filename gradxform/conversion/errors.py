@@ -21,6 +21,10 @@ WEIGHTS_ARE_DROPPED = (
     "The saved state holds averaged weights that the new optimizer does not keep. To use them, "
     "call `eval_params` on the saved state."
 )
+FREEZE_IS_HIDDEN = (
+    "`convert` cannot see a `freeze` inside optax's wrappers. Use `gx.chain`, `gx.accumulate` and "
+    "`gx.skip_nonfinite` in their place."
+)
 _AT_THE_END = "Run the old optimizer to the end of the window, and convert there"
 
 

@@ -45,7 +45,15 @@ def convert(
     if step is not None:
         check_count("step", step := np.asarray(step).item(), minimum=0)
     with jax.numpy_dtype_promotion("standard"):
-        return _Conversion(saved, tx, as_arrays(params), optimizer, step).run()
+        conversion = _Conversion(saved, tx, as_arrays(params), optimizer, step)
+        try:
+            return conversion.run()
+        except ValueError as error:
+            if any(
+                r.kind == "State" and id(r.node) not in conversion.stages for r in conversion.new
+            ):
+                error.add_note(errors.FREEZE_IS_HIDDEN)
+            raise
 
 
 class _Conversion:
