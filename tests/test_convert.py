@@ -356,3 +356,8 @@ def test_a_wrapped_trace_that_may_follow_the_rate_is_not_guessed(wrap):
 def test_a_freeze_that_optax_hides_is_explained():
     with pytest.raises(ValueError, match="cannot see a `freeze` inside optax's wrappers"):
         gx.convert(saved_by(ADAM), optax.chain(optax.identity(), FROZEN), PARAMS)
+
+
+def test_a_leaf_that_has_yet_to_start_warns_when_its_until_goes():
+    with pytest.warns(UserWarning, match="'dense/bias' are zero at step 3.*`until`"):
+        gx.convert(saved_by(gx.freeze(gx.adam(RATE), BIAS, until=5)), gx.adam(RATE), PARAMS)

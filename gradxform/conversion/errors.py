@@ -118,6 +118,14 @@ def count_is_unclear(record: Record, counts: set[int]) -> ValueError:
     )
 
 
+def never_stepped(path: str, step: int) -> str:
+    """Only a warning, since a leaf that the loss does not use has the same state."""
+    return (
+        f"The saved slots of {describe(path)} are zero at step {step}. If it was frozen with "
+        "`until`, keep that in `tx`, or its first steps will be too large."
+    )
+
+
 def window_is_open(path: str, calls: int) -> ValueError:
     return ValueError(
         f"The saved state has accumulated {calls} gradients of {describe(path)}, and `tx` has no "

@@ -73,6 +73,7 @@ class _Conversion:
         # The leaves that the saved optimizer has slots for.
         self.known = {e.path for e, was in self.meanings.items() if was not in (WINDOW, *WEIGHTS)}
         self.restarted: set[str] = set()
+        self.idle: list[str] = []  # leaves that have had no gradient, perhaps under `until`
         self.stages: dict[int, Any] = {}  # by the id of their states, outside optax's wrappers
         if isinstance(stage, Foreign):
             self.state = in_cells(tx.init(params))
@@ -90,6 +91,8 @@ class _Conversion:
             if not any(group in record.lineage for group in new_groups):
                 self.fill(record)
         self.check_nothing_is_left()
+        if self.idle:
+            warnings.warn(errors.never_stepped(self.idle[0], self.step), stacklevel=3)
         return jax.tree.map(lambda cell: cell.value, self.state)
 
     def is_new_group(self, group: Record) -> bool:
@@ -164,6 +167,9 @@ class _Conversion:
         if self.count(source.record) not in (count, count - (wait or 0)):
             raise errors.counts_differ(path, self.count(source.record), count)
         was, wanted = self.meanings[source], meaning(target)
+        may_have_waited = count and not wait and "last_learning_rate" in source.record.fields
+        if may_have_waited and was == "Adam's `nu`" and not source.data.value.any():
+            self.idle.append(path)
         if record.kind == "State" and was in TRANSLATIONS.get(wanted, ()):
             load = functools.partial(arrays.load, target=target)
             stage = self.stages.get(id(record.node))
