@@ -32,8 +32,8 @@ def check_storage(rule: Rule, storage: Storage, stored: dict[str, Stored]) -> No
         if scale is not None and scale.shape[:1] != data.shape[:1]:
             raise ValueError(
                 f"The 8-bit `{name}` of a table of shape {data.shape} has no scale for each row, "
-                "so `Rows` would re-encode all of it. Use 16 bits, or a table with more rows than "
-                f"columns. {DENSE_INSTEAD}"
+                "so `Rows` would re-encode all of it. Put it in a group with 16 bits, as in "
+                "`groups({pattern: compress(tx, 16), '*': compress(tx, 8)})`."
             )
         axes = rule.slots[name].axes
         if axes is not None and axes[:1] not in ((0,), (...,)):
