@@ -233,3 +233,19 @@ def test_an_optax_chain_may_change_the_dense_leaves_beside_rows():
     tx = optax.chain(optax.masked(optax.scale(2.0), {"table": False, "bias": True}), gx.sgd(0.5))
     new, _ = step(tx, params, tx.init(params), grads)
     assert_close(new, {"table": np.array([[0], [0], [-2.0]]), "bias": np.array([-1.0])})
+
+
+@pytest.mark.parametrize("period", [1, 144])
+def test_8_bit_rows_follow_a_long_decay(period):
+    table, tx, visits = jnp.zeros((512, 16)), gx.compress(gx.adam(1.0), 8), 4000
+    sizes = jnp.where(jnp.arange(visits) < 100, 1.0, 1e-3)
+
+    def visit(state, size):
+        grads = gx.Rows(jnp.arange(0, 512, 16), jnp.full((32, 16), size))
+        state = tx.update(grads, state, table)[1]
+        return state._replace(count=state.count + period - 1), None
+
+    state = jax.lax.scan(visit, tx.init(table), sizes)[0]
+    nu = gx.convert(state, gx.adam(1.0), table).nu[::16]
+    expected = 0.001 * np.sum(np.float64(sizes) ** 2 * 0.999 ** np.arange(visits)[::-1])
+    assert np.abs(np.sqrt(expected / nu) - 1).max() < 0.25

@@ -120,9 +120,7 @@ class LiveSlots(MutableMapping[str, jax.Array]):
         dither = None
         if old.data.dtype.itemsize < 4:
             squares = before if self.task.rule.slots[name].nonnegative else None
-            # A row may come up at a fixed period, and would then resonate with an even sequence.
-            time = count if self.rows is None else random.step_seed(count)[0]
-            dither = random.slot_dither(time, name, value, squares)
+            dither = random.slot_dither(count, name, value, squares, self.rows)
         new = formats.encode(value, old, dither, self.bounds.get(name))
         active = xla.opaque_true(count) if self.active is None else self.active
         self.stored[name] = xla.overwrite(active, new, old)

@@ -54,7 +54,7 @@ def random_bits(seed: Seed, like: jax.Array) -> jax.Array:
     return mix(_ramp(like, offset, GOLDEN), salt)
 
 
-def slot_dither(count: jax.Array, name: str, new: jax.Array, squares: Any = None) -> jax.Array:
+def slot_dither(count: jax.Array, name: str, new: jax.Array, squares: Any, rows: Any) -> jax.Array:
     """Uniform uint32 values for rounding a slot. Give the old values if it is a slot of `squares`.
 
     Each element follows the golden-ratio sequence, which covers the range evenly: a value that
@@ -62,13 +62,15 @@ def slot_dither(count: jax.Array, name: str, new: jax.Array, squares: Any = None
     10 or 500. Gradients that come at a fixed period would meet only a few of its values, so the
     sequence takes a random jump every 64 steps. Squares decay over thousands of steps, so for them
     it never jumps as they shrink, and always as they grow.
+
+    If `new` holds some `rows` of a table, they get the values that the whole table would.
     """
     stride, start = name_seed(name)
     step = count.astype(jnp.uint32)
     if squares is None:
-        return _ramp(new, step * GOLDEN + mix(step >> 6, start), stride | 1)
+        return _ramp(new, step * GOLDEN + mix(step >> 6, start), stride | 1, rows)
     jump = jnp.where(new < squares, 0, mix(step, start))
-    return _ramp(new, step * GOLDEN + start, stride | 1) + jump
+    return _ramp(new, step * GOLDEN + start, stride | 1, rows) + jump
 
 
 def normal(seed: Seed, like: jax.Array) -> jax.Array:
@@ -88,7 +90,7 @@ def mix(x: jax.Array, salt: Any) -> jax.Array:
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
-def _ramp(like: jax.Array, start: jax.Array, stride: Any) -> jax.Array:
+def _ramp(like: jax.Array, start: jax.Array, stride: Any, rows: Any = None) -> jax.Array:
     """`start + stride * position`, where `position` is each element's row-major index.
 
     It is built from iotas, since a mesh would all-gather a reshape. Every term depends on `start`,
@@ -101,6 +103,8 @@ def _ramp(like: jax.Array, start: jax.Array, stride: Any) -> jax.Array:
     explicit = explicit_sharding(like)
     for axis in range(like.ndim):
         index = lax.broadcasted_iota(stride.dtype, like.shape, axis, out_sharding=explicit)
+        if axis == 0 and rows is not None:
+            index = lax.broadcast_in_dim(rows.astype(stride.dtype), like.shape, (0,))
         ramp += (start + index) * strides[axis]
     return ramp
 
