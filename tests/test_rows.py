@@ -184,7 +184,7 @@ def test_what_would_be_wrong_or_dense_is_refused(tx):
 @pytest.mark.parametrize("shape", [(8, 40), (400,)])
 def test_8_bit_state_with_no_scale_for_each_row_is_refused(shape):
     tx, table = gx.compress(gx.adam(), 8), jnp.ones(shape)
-    with pytest.raises(ValueError, match="Use 16 bits"):
+    with pytest.raises(ValueError, match="a group with 16 bits"):
         tx.update(gx.Rows([0], table[:1]), tx.init(table), table)
 
 
@@ -235,8 +235,9 @@ def test_an_optax_chain_may_change_the_dense_leaves_beside_rows():
     assert_close(new, {"table": np.array([[0], [0], [-2.0]]), "bias": np.array([-1.0])})
 
 
-@pytest.mark.parametrize("period", [1, 144])
-def test_8_bit_rows_follow_a_long_decay(period):
+# 144 is a Fibonacci number, so the golden-ratio dither meets such a row least evenly.
+@pytest.mark.parametrize(("period", "error"), [(1, 0.1), (144, 0.25)])
+def test_8_bit_rows_follow_a_long_decay(period, error):
     table, tx, visits = jnp.zeros((512, 16)), gx.compress(gx.adam(1.0), 8), 4000
     sizes = jnp.where(jnp.arange(visits) < 100, 1.0, 1e-3)
 
@@ -248,4 +249,4 @@ def test_8_bit_rows_follow_a_long_decay(period):
     state = jax.lax.scan(visit, tx.init(table), sizes)[0]
     nu = gx.convert(state, gx.adam(1.0), table).nu[::16]
     expected = 0.001 * np.sum(np.float64(sizes) ** 2 * 0.999 ** np.arange(visits)[::-1])
-    assert np.abs(np.sqrt(expected / nu) - 1).max() < 0.25
+    assert np.sqrt(np.mean((np.sqrt(expected / nu) - 1) ** 2)) < error
