@@ -339,3 +339,20 @@ def test_under_shard_map(spec):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
     mapped = jax.shard_map(gradient, mesh=mesh, in_specs=(spec, P("x")), out_specs=spec)
     assert_close(jax.jit(mapped)(TABLE, IDS), jax.jit(jax.grad(total))(TABLE))
+
+
+def test_an_nnx_modules_own_state_advances_or_is_refused():
+    nnx = import_nnx()
+    rngs, ids = nnx.Rngs(0), jnp.arange(6)
+    model = nnx.Sequential(nnx.Embed(40, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+    with pytest.raises(ValueError, match=r"changed 'layers/1/mean.*nnx\.split"):
+        gx.value_and_sparse_grad(lambda model: model(ids).sum(), "*/embedding")(model)
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return model(ids).sum(), nnx.state(model, nnx.Not(nnx.Param))
+
+    (_, new), _ = gx.value_and_sparse_grad(loss, "*/embedding", has_aux=True)(params)
+    nnx.update(model, new)
+    assert_close(model.layers[1].mean[...], 0.01 * model.layers[0].embedding[:6].mean(0))

@@ -49,7 +49,9 @@ def value_and_sparse_grad(
 
         def loss_and_aux(leaves: list[Any]) -> tuple[Any, Any]:
             tree = flat.build(flat.leaves | dict(zip(floats, leaves, strict=True)))
+            given = jax.tree.leaves(tree)
             result = loss_fn(tree, *args, **kwargs)
+            _refuse_lost_changes(given, tree, result)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"With `has_aux`, `loss_fn` must return a pair, not {result!r}.")
             return tuple(result) if has_aux else (result, None)
@@ -89,6 +91,19 @@ def _tables(flat: FlatTree, pattern: Pattern) -> Leaves:
                 "floats with rows. Narrow the pattern to the embedding tables."
             )
     return {path: jnp.asarray(x) for path, x in tables.items()}
+
+
+def _refuse_lost_changes(given: list[Any], tree: PyTree, result: Any) -> None:
+    """`loss_fn` gets a copy, so a module's dropout key and batch statistics would never advance."""
+    kept = set(map(id, jax.tree.leaves((given, result))))
+    for key, leaf in jax.tree.leaves_with_path(tree):
+        is_attribute = bool(key) and isinstance(key[-1], jax.tree_util.GetAttrKey)
+        if is_attribute and id(leaf) not in kept:
+            raise ValueError(
+                f"`loss_fn` changed '{jax.tree_util.keystr(key, simple=True, separator='/')}' in "
+                "its copy of the parameters, so the change would be lost. Pass only the trained "
+                "arrays, as from `nnx.split(model, nnx.Param, ...)`, and return the rest as `aux`."
+            )
 
 
 def _trace(loss_and_aux: Callable[..., Any], leaves: list[Any]) -> tuple[Any, Callable[..., Any]]:
