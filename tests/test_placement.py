@@ -107,6 +107,7 @@ def assert_same_places(actual, expected):
         *((name, "auto-2d") for name in ("8bit", "adafactor", "muon")),
         *((name, "auto") for name in ("soap", "optax")),
         ("muon", "explicit"),
+        ("soap", "explicit"),
     ],
 )
 def test_sharded_state(name, mesh):

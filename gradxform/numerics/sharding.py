@@ -72,6 +72,7 @@ def unsharded(x: jax.Array) -> jax.Array:
 
 def full_like(x: jax.Array, value: jax.Array) -> jax.Array:
     """`value` in the shape of `x` and on its devices, which `jnp.full_like` forgets under `jit`."""
+    value = sharded_like(jnp.broadcast_to(value, x.shape), x) if value.ndim else value
     # Without the barrier, the GPU compiler folds the select away before it propagates shardings.
     return jnp.where(lax.optimization_barrier(False), jnp.real(x).astype(value.dtype), value)
 
