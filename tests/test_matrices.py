@@ -365,3 +365,54 @@ def test_the_mask_splits_the_float_leaves_and_survives_pickling():
     params = shaped({"w": (4, 4), "b": (4,), "t": (2, 2, 2)})
     flat = FlatTree.of(params | {"ids": jnp.ones((4, 4), int), "hole": None, "name": "net"})
     assert mask.select(flat) == {"w", "t"} and mask.others().select(flat) == {"b"}
+
+
+@pytest.mark.parametrize("name", ["Classifier_0", "embedding_model", "MultiScaleBlock_0", "heads"])
+def test_a_networks_name_does_not_hide_its_matrices(name):
+    layers = {str(i): {"query": {"kernel": (8, 8)}} for i in range(3)}
+    assert choose(shaped({name: layers})) == {f"{name}/{i}/query/kernel": PLAIN for i in range(3)}
+
+
+def test_lists_of_tables_and_of_heads_go_to_adamw():
+    tables, heads = [{"weight": (50, 4)}] * 3, dict.fromkeys("abc", {"kernel": (8, 2)})  # noqa: RUF024
+    params = shaped({"embeddings": tables, "heads": heads, "w1": (8, 8), "b1": (1, 8)})
+    assert choose(params) == {"w1": PLAIN}
+
+
+@pytest.mark.parametrize("root", ["Transformer_0", "gpt2"])
+def test_a_head_is_found_under_a_root_with_a_digit(root):
+    block = {"output": {"kernel": (8, 8)}}
+    params = shaped({root: {"embed": (50, 8), "h_0": block, "output": {"kernel": (8, 50)}}})
+    assert choose(params) == {f"{root}/h_0/output/kernel": PLAIN}
+
+
+def test_equinoxs_unnamed_embedding_and_its_head_are_found():
+    layers = [eqx.nn.Embedding(50, 8, key=KEY), *(eqx.nn.Linear(8, n, key=KEY) for n in (8, 50))]
+    assert choose(eqx.nn.Sequential(layers)) == {"layers/1/weight": PLAIN}
+
+
+def test_layers_scanned_along_the_second_axis_are_told_by_their_biases():
+    up, query = (
+        {"kernel": (16, 3, 64), "bias": (64, 3)},
+        {"kernel": (16, 3, 2, 8), "bias": (2, 3, 8)},
+    )
+    expected = {"Dense_0/kernel": ((0,), (2,)), "query/kernel": ((0,), (2, 3))}
+    assert choose(shaped({"Dense_0": up, "query": query})) == expected
+
+
+def test_attention_inputs_in_a_module_of_their_own_are_no_stack():
+    params = shaped({name: {"kernel": (16, 4, 8)} for name in ("query", "key", "value")})
+    assert set(choose(params).values()) == {INTO_HEADS}
+
+
+def test_a_doubtful_stack_and_a_filtered_model_with_no_matrix_are_refused():
+    conv, hidden = {"kernel": (3, 16, 16)}, optax.MaskedNode()
+    for params in [
+        shaped({"Dense_0": {"kernel": (16, 3, 64)}, "Dense_1": {"kernel": (64, 3, 16)}}),
+        shaped({"Dense_0": {"kernel": (16, 3, 16)}, "norm": {"scale": (16, 3)}}),
+        shaped([{"weight": (16, 16, 3)}] * 2),
+        {name: shaped(conv) | {"bias": hidden} for name in ("stem", "temporal")},
+        shaped({"head": {"weight": (8, 8)}, "activation": None}),
+    ]:
+        with pytest.raises(ValueError, match="axes="):
+            choose(params)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 Axes = tuple[tuple[int, ...], tuple[int, ...]]  # a matrix's input axes and its output axes
 Shape = tuple[int, ...]
@@ -26,6 +26,9 @@ class Parameter:
     is_bias: bool = False
     depth: int = 0  # how many leading axes are known to stack layers
     shares_axis: bool = False  # all of a subtree around it has its leading size
+    hides_bias: bool = False  # `optax.partition` gave its bias to another group
+    is_table: bool = False  # the class of its layer says so
+    company: tuple[int, ...] = ()  # for each key, how many matrices the subtree of that name holds
 
     @property
     def layer(self) -> tuple[str, ...]:
@@ -50,16 +53,21 @@ class Parameter:
         return named and not (self.is_bias or self.is_gain)
 
 
-def parameters(shapes: Mapping[str, Shape]) -> dict[str, Parameter]:
+def parameters(
+    shapes: Mapping[str, Shape], masked: Iterable[str], tables: Container[str]
+) -> dict[str, Parameter]:
     """Relate each leaf to its bias and to the subtrees that hold it."""
-    found = {path: Parameter(_keys(path), shape) for path, shape in shapes.items()}
+    found = {p: Parameter(_keys(p), shape, is_table=p in tables) for p, shape in shapes.items()}
+    masked_keys = set(map(_keys, masked))
     by_keys = {param.keys: param for param in found.values()}
     subtrees = collections.defaultdict(list)
     for param in found.values():
         param.is_bias |= param.has_key("(.*_)?bias")
         bias = by_keys.get(_bias_keys(param.keys), param)
-        # A `b` of the same rank as `w` is just another matrix.
-        if bias is not param and (bias.has_key(".*bias") or len(bias.shape) < len(param.shape)):
+        param.hides_bias = _bias_keys(param.keys) in masked_keys
+        # A `b` with as many long axes as `w` is just another matrix.
+        is_flatter = sum(size > 1 for size in bias.shape) < len(param.shape)
+        if bias is not param and (bias.has_key(".*bias") or is_flatter):
             param.bias, bias.is_bias = bias.shape, True
         for length in range(len(param.keys)):
             subtrees[param.keys[:length]].append(param)
@@ -70,6 +78,9 @@ def parameters(shapes: Mapping[str, Shape]) -> dict[str, Parameter]:
         for param in members:
             param.depth = max(param.depth, min(depth, len(param.shape) - 1 - param.is_kernel))
             param.shares_axis |= shares_axis
+    counts = {keys: sum(len(p.shape) > 1 for p in members) for keys, members in subtrees.items()}
+    for param in found.values():
+        param.company = tuple(counts.get(param.keys[: n + 1], 1) for n in range(len(param.keys)))
     return found
 
 
@@ -80,7 +91,7 @@ def infer_axes(param: Parameter) -> Axes | None:
     """
     if len(param.shape) <= 2:
         return PLAIN if len(param.shape) == 2 else None
-    return _from_bias(param) or _from_name(param)
+    return _from_bias(param) or _stacked_second(param) or _from_name(param)
 
 
 def _keys(path: str) -> tuple[str, ...]:
@@ -99,7 +110,7 @@ def _depth(members: Sequence[Parameter]) -> int:
     if depth < 1 or len(ranks) < 2 or len({param.shape[:depth] for param in members}) > 1:
         return 0
     vectors = [param for param in members if len(param.shape) == depth + 1]
-    if any(param.is_kernel for param in vectors):
+    if any(param.is_kernel for param in vectors) or _share_a_shorter_axis(members, [1]):
         return 0
     # These biases have two axes with no stack: a convolution's (out, 1), a query's (heads, dim).
     proof = (
@@ -113,7 +124,15 @@ def _share_an_axis(members: Sequence[Parameter]) -> bool:
     """Whether a subtree with no vectors could be a stack of kernels."""
     if len(members) < 2 or any(len(param.shape) < 3 for param in members):
         return False
+    if all(len(param.shape) == 3 for param in members) and _share_a_shorter_axis(members, [1, 2]):
+        return False
     return all(param.shape[0] == members[0].shape[0] > 1 for param in members)
+
+
+def _share_a_shorter_axis(members: Sequence[Parameter], axes: Sequence[int]) -> bool:
+    """Then the first axis is likelier a width, and the other counts layers, heads or a window."""
+    sizes = ({param.shape[axis] for param in members} for axis in axes)
+    return any(len(found) == 1 and min(found) < members[0].shape[0] for found in sizes)
 
 
 def _from_bias(param: Parameter) -> Axes | None:
@@ -131,15 +150,30 @@ def _from_bias(param: Parameter) -> Axes | None:
     return None
 
 
+def _stacked_second(param: Parameter) -> Axes | None:
+    """Under `nn.scan(variable_axes={"params": 1})`, layers lie along the second axis."""
+    if param.bias is None or len(param.bias) < 2:
+        return None
+    shape, bias = ((x[1], x[0], *x[2:]) for x in (param.shape, param.bias))
+    axes = _from_bias(dataclasses.replace(param, shape=shape, bias=bias, depth=1))
+    if axes is None:
+        return None
+    inputs, outputs = (tuple(1 - axis if axis < 2 else axis for axis in side) for side in axes)
+    return inputs, outputs
+
+
 def _from_name(param: Parameter) -> Axes | None:
     """With no bias to go by, a layer's name and rank say what kind it is."""
     rank, depth, orders = len(param.shape), param.depth, _orders(param)
     is_conv = param.is_named(".*conv.*")
     is_attention = param.has_key("kernel") and param.is_named(f"{_INTO_HEADS}|{_OUT_OF_HEADS}")
     is_expert = re.search("expert|mo_?e(?![a-z])", "/".join(param.layer[-2:]))
-    if not is_conv and (is_expert or param.is_named(r"(.*_)?dense_\d+")):
+    is_stacked = depth or param.shares_axis or param.shape[0] <= param.shape[-2]
+    if not is_conv and (is_expert or (is_stacked and param.is_named(r"(.*_)?dense_\d+"))):
         depth = rank - 2
-    elif not is_conv and param.shares_axis and (rank == 3 or is_attention):
+    elif (
+        not is_conv and param.shares_axis and (is_attention or (rank == 3 and not param.hides_bias))
+    ):
         depth = max(depth, 1)
     core = param.shape[depth:]
     if len(core) <= 2:

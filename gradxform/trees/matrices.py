@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from gradxform.trees.layouts import PLAIN, Axes, Parameter, Shape, infer_axes, p
 from gradxform.trees.masks import Mask, Pattern, as_mask
 from gradxform.trees.paths import FlatTree, describe, is_hole
 
-# Words that count anywhere in a path. "Multi-head" names attention, not an output head.
+# Words within a name. "Multi-head" names attention, not an output head.
 _EMBEDDING = r"[a-z]*embed[a-z]*|embs?|wte|wpe"
 _HEAD_WORD = r"(?<!multi.)(lm)?heads?|logits|classifier"
 _VECTOR = r"bias(es)?|scales?"
@@ -52,7 +53,7 @@ class Matrices(Mask):
 
         `flat` must be the whole tree, since a kernel's neighbours tell its layout.
         """
-        params = parameters(_shapes(flat))
+        params = parameters(_shapes(flat), flat.masked, _in_embedding_layers(flat))
         paths = _hidden(params) if self.chosen is None else self.chosen.select(flat)
         named = {path: axes for pattern, axes in self.axes[::-1] for path in pattern.select(flat)}
         chosen = {
@@ -60,9 +61,10 @@ class Matrices(Mask):
             for path, param in params.items()
             if path in paths or path in named
         }
-        # Leaves may be hidden, as in a group of `optax.partition` that holds only biases.
-        is_whole = flat.leaves and not any(map(is_hole, flat.leaves.values()))
-        if not chosen and self.chosen is None and is_whole:
+        # A part of a tree, such as one of optax's groups, may rightly hold only vectors.
+        has_matrix = any(len(param.shape) > 1 for param in params.values())
+        is_part = flat.masked or (any(map(is_hole, flat.leaves.values())) and not has_matrix)
+        if not chosen and self.chosen is None and flat.leaves and not is_part:
             raise ValueError(
                 "The parameters hold no hidden matrix, so Muon and SOAP would be plain AdamW. Name "
                 "the matrices with `matrices=` or `axes=`, or pass `matrices=[]` if there are none."
@@ -72,21 +74,25 @@ class Matrices(Mask):
 
 def _hidden(params: Mapping[str, Parameter]) -> set[str]:
     """The default choice: all but vectors, tables and output heads."""
+    tables = [param for param in params.values() if _is_table(param)]
+    root = min((table.layer[:-1] for table in tables), key=len, default=())
     hidden = {
         path: param
         for path, param in params.items()
-        if not (_is_vector(param) or _is_table(param) or _is_head(param))
+        if not (_is_vector(param) or _is_table(param) or _is_head(param, root))
     }
-    return hidden.keys() - _vocabulary_heads(hidden, params) - _classifier(hidden)
+    return hidden.keys() - _vocabulary_heads(hidden, tables, root) - _classifier(hidden)
 
 
-def _vocabulary_heads(hidden: Mapping[str, Parameter], params: Mapping[str, Parameter]) -> set[str]:
+def _vocabulary_heads(
+    hidden: Mapping[str, Parameter], tables: list[Parameter], root: tuple[str, ...]
+) -> set[str]:
     """Whatever its name, the only matrix outside the blocks with an embedding's shape is a head."""
     by_sizes = collections.defaultdict(list)
     for path, param in hidden.items():
-        if _is_outer_matrix(param) and param.shape[0] != param.shape[1]:
+        if _is_outer_matrix(param, root) and param.shape[0] != param.shape[1]:
             by_sizes[tuple(sorted(param.shape))].append(path)
-    twins = (by_sizes[tuple(sorted(param.shape))] for param in params.values() if _is_table(param))
+    twins = (by_sizes[tuple(sorted(table.shape))] for table in tables)
     return {paths[0] for paths in twins if len(paths) == 1}
 
 
@@ -99,7 +105,7 @@ def _classifier(hidden: Mapping[str, Parameter]) -> set[str]:
 
 def _is_vector(param: Parameter) -> bool:
     core = param.shape[param.depth :]
-    if len(core) < 2 or param.is_bias or param.is_gain or _has_word(param, _VECTOR):
+    if len(core) < 2 or param.is_bias or param.is_gain or _has_word(param, _VECTOR, 0):
         return True
     if len(param.shape) == 2 or param.is_kernel or param.bias:
         return False
@@ -108,24 +114,47 @@ def _is_vector(param: Parameter) -> bool:
 
 
 def _is_table(param: Parameter) -> bool:
-    return _has_word(param, _EMBEDDING) or (param.is_named(_TABLE) and not param.has_key("kernel"))
+    is_named = param.is_named(_TABLE) and not param.has_key("kernel")
+    return param.is_table or is_named or _has_word(param, _EMBEDDING, 1)
 
 
-def _is_head(param: Parameter) -> bool:
+def _is_head(param: Parameter, root: tuple[str, ...]) -> bool:
     return (
-        _has_word(param, _HEAD_WORD)
+        _has_word(param, _HEAD_WORD, 2)
         or param.is_named(_HEAD)
+        or param.layer[-2:-1] == ("heads",)
         or param.layer[-2:] == ("predictions", "decoder")
-        or (param.is_named(_HEAD_OUTSIDE_BLOCKS) and _is_outer_matrix(param))
+        or (param.is_named(_HEAD_OUTSIDE_BLOCKS) and _is_outer_matrix(param, root))
     )
 
 
-def _is_outer_matrix(param: Parameter) -> bool:
-    return len(param.shape) == 2 and not re.search(_BLOCK, "/".join(param.layer[:-1]))
+def _is_outer_matrix(param: Parameter, root: tuple[str, ...]) -> bool:
+    """The `root` around the embedding is the model, even if it has a digit, as "t5" does."""
+    around = param.layer[len(root) : -1] if param.layer[: len(root)] == root else param.layer[:-1]
+    return len(param.shape) == 2 and not re.search(_BLOCK, "/".join(around))
 
 
-def _has_word(param: Parameter, words: str) -> bool:
-    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", "/".join(param.keys)))
+def _has_word(param: Parameter, words: str, most_matrices: int) -> bool:
+    """Whether a word names the leaf, its layer, or a module of at most so many matrices around it.
+
+    A larger module, such as `Classifier_0` or `embedding_model`, is a network with hidden layers.
+    A list such as `embeddings/3/weight` is not, since it holds no kernels.
+    """
+    own = len(param.layer) - (1 if param.is_kernel or param.bias else 2)
+    names = (k for i, k in enumerate(param.keys) if i >= own or param.company[i] <= most_matrices)
+    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", "/".join(names)))
+
+
+def _in_embedding_layers(flat: FlatTree) -> set[str]:
+    """The leaves of layers like Equinox's `Embedding`, which may have no name but an index."""
+
+    def flags(structure: Any, inside: bool) -> list[bool]:
+        if (node := structure.node_data()) is None:
+            return [inside]
+        is_table = node[0].__name__ in ("Embed", "Embedding")
+        return [flag for child in structure.children() for flag in flags(child, is_table)]
+
+    return set(itertools.compress(flat.leaves, flags(flat.structure, False)))
 
 
 def _shapes(flat: FlatTree) -> dict[str, Shape]:
