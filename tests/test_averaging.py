@@ -136,3 +136,14 @@ def test_the_average_waits_out_a_step_that_optax_skips():
     tx = gx.average(optax.apply_if_finite(gx.sgd(1.0), 5), 0.5)
     new, state = scan(tx, jnp.zeros(()), jnp.array([3, np.nan, np.nan, 3]))
     assert_close(gx.eval_params(state, new), (0.5 * -3 - 6) / 1.5)
+
+
+@pytest.mark.parametrize(
+    "decay",
+    [lambda t: t / (t + 1), lambda t: 0.99 * (t >= 5), optax.linear_schedule(0.5, 1.0, 8)],
+)
+def test_a_scheduled_decay_gives_the_weighted_mean(decay):
+    decays, path = np.array([float(decay(t)) for t in range(12)]), -np.arange(1.0, 13)
+    weights = [(1 - decays[t]) * decays[t + 1 :].prod() for t in range(12)]
+    new, state = scan(gx.average(gx.sgd(1.0), decay), jnp.zeros(()), jnp.ones(12))
+    assert_close(gx.eval_params(state, new), np.average(path, weights=weights))

@@ -26,7 +26,7 @@ _DISPOSABLE = {
     *_SYNONYMS,
     *_SYNONYMS.values(),
     *_VECTORS,
-    *("b1", "last_learning_rate", "records", "weight", "weight_sum"),
+    *("b1", "last_learning_rate", "records", "weight", "weight_sum", "mass"),
     *("last_finite", "notfinite_count"),
 }
 

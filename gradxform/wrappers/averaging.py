@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
+from gradxform.engine.rule import Rule, Slot, Slots, Step
 from gradxform.engine.stage import (
     Context,
     Role,
@@ -22,7 +22,14 @@ from gradxform.engine.stage import (
     zero_unless,
 )
 from gradxform.engine.transformation import as_stage, transformation
-from gradxform.numerics.arguments import Decay, Scalar, ScalarOrSchedule, check_number
+from gradxform.numerics.arguments import (
+    Decay,
+    Scalar,
+    ScalarOrSchedule,
+    check_annotated,
+    check_number,
+    scheduled,
+)
 from gradxform.numerics.dtypes import widen, working_dtype
 from gradxform.numerics.elementwise import nonzero
 from gradxform.numerics.sharding import sharded_like
@@ -44,7 +51,8 @@ def average(tx: Any, decay: ScalarOrSchedule) -> Stage:
     >>> float(weight), round(float(gx.eval_params(state, weight)), 5)
     (-6.0, -5.0)
     """
-    return Average(as_stage(tx), Pipeline.of(Smooth(decay)))
+    check_annotated("decay", decay, Decay)
+    return Average(as_stage(tx), Pipeline.of(Smooth(1.0)), decay)
 
 
 @transformation
@@ -64,7 +72,7 @@ def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
             "`schedule_free` weights its mean by the learning rate, which it cannot read from "
             "this transform. Use a gradxform optimizer, or end with `gx.scale_by_learning_rate`."
         )
-    return ScheduleFree(inner, Pipeline.of(Interpolate(beta, 1.0)))
+    return ScheduleFree(inner, Pipeline.of(Interpolate(1.0, beta)))
 
 
 def eval_params(state: Any, params: PyTree) -> PyTree:
@@ -97,6 +105,9 @@ def eval_params(state: Any, params: PyTree) -> PyTree:
 
 
 class AverageState(NamedTuple):
+    """`mass` is the sum of the weights that the steps so far have in the average."""
+
+    mass: jax.Array
     weights: Any
     inner: Any
 
@@ -111,31 +122,23 @@ class ScheduleFreeState(NamedTuple):
 
 
 class Follow(Rule):
-    """A rule that follows the weights, and leaves out the time for which a leaf was frozen."""
+    """A rule that keeps an average of the weights."""
 
-    # The steps of each leaf that starts late, this one included; 1 while it is frozen.
-    ages: Any = dataclasses.field(default=None, kw_only=True, repr=False)
-    age: Any = dataclasses.field(default=None, kw_only=True, repr=False)
+    share: Scalar  # of this step in the average
+    by_leaf: Any = dataclasses.field(default=None, kw_only=True, repr=False)  # settings, by path
     needs_params = True
 
     def for_leaf(self, path: str) -> Self:
-        return self.replace(ages=None, age=self.ages.get(path))
+        return self.replace(by_leaf=None, **self.by_leaf.get(path, {}))
 
 
 class Smooth(Follow):
     """Average the parameters as they will be after this step."""
 
-    decay: Decay
     slots = {"average": Slot(compress=False)}
 
-    def prepare(self, count: jax.Array, grads: Gradients) -> Any:
-        return (1 - self.decay) / (1 - self.decay ** (count + 1.0))
-
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
-        share = step.shared
-        if self.age is not None:
-            share = jnp.maximum(share, self.prepare(self.age - 1, list))
-        slots["average"] += share * (param + grad - slots["average"])
+        slots["average"] += self.share * (param + grad - slots["average"])
         return grad
 
 
@@ -143,15 +146,13 @@ class Interpolate(Follow):
     """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
 
     beta: Scalar
-    share: Scalar
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         # Weights may have been loaded after `init`, so the first step starts from the parameters.
         z, x = (jnp.where(step.count == 0, param, slots[name]) for name in ("z", "average"))
         slots["z"] = z + grad
-        share = self.share if self.age is None else jnp.maximum(self.share, 1 / self.age)
-        slots["average"] = x + share * (slots["z"] - x)
+        slots["average"] = x + self.share * (slots["z"] - x)
         return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
 
@@ -186,33 +187,50 @@ class Tracking(Wrapper):
         stepped = self.inner.has_stepped(state.inner, inner)
         return updates | idle, inner, Context(context.flat, context.params, active=stepped)
 
-    def tracker_at(self, inner: Any, context: Context, **settings: Any) -> Pipeline:
-        """The tracker for the step that led to the state `inner`."""
-        ages, parts = {}, walk(self.inner, context.flat) if context.delays else []
+    def tracker_at(self, inner: Any, context: Context, share: Any, at_age: Any) -> Pipeline:
+        """The tracker for the step that led to the state `inner`.
+
+        A leaf that was frozen leaves that time out: its `n`th step gets the share `at_age(n)`.
+        """
+        by_leaf, parts = {}, walk(self.inner, context.flat) if context.delays else []
         for path, calls in context.delays.items():
             period = math.prod(part.stage.period for part in parts if path in part.paths)
-            ages[path] = jnp.maximum(self.inner.steps(inner) - calls // period, 1.0)
-        return self.tracker.replace(rules=(self.tracker.rules[0].replace(ages=ages, **settings),))
+            age = jnp.maximum(self.inner.steps(inner) - calls // period, 1.0)
+            by_leaf[path] = {"share": jnp.maximum(share, at_age(age))}
+        rule = self.tracker.rules[0].replace(share=share, by_leaf=by_leaf)
+        return self.tracker.replace(rules=(rule,))
 
 
 class Average(Tracking):
+    decay: Decay
     fields = AverageState._fields
 
     def init(self, params: Leaves, flat: FlatTree) -> AverageState:
-        return AverageState(self.start(params, flat), self.inner.init(params, flat))
+        return AverageState(
+            _zero(params, flat), self.start(params, flat), self.inner.init(params, flat)
+        )
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AverageState]:
         updates, inner, tracking = self.step(grads, state, context)
-        updates, weights = self.tracker_at(inner, context).update(updates, state.weights, tracking)
-        return updates, AverageState(weights, inner)
+        decay = scheduled("decay", self.decay, Decay, self.tracker.calls(state.weights))
+        # A power of the decay would correct the start wrongly under a schedule, and give NaN at 1.
+        mass = tracking.commit(decay * state.mass + (1 - decay), state.mass)
+
+        def at_age(age: jax.Array) -> jax.Array:
+            return jnp.where(age == 1, 1, (1 - decay) / nonzero(1 - decay**age))
+
+        tracker = self.tracker_at(
+            inner, context, jnp.where(mass == 0, 1, (1 - decay) / nonzero(mass)), at_age
+        )
+        updates, weights = tracker.update(updates, state.weights, tracking)
+        return updates, AverageState(mass, weights, inner)
 
 
 class ScheduleFree(Tracking):
     fields = ScheduleFreeState._fields
 
     def init(self, params: Leaves, flat: FlatTree) -> ScheduleFreeState:
-        dtype = jnp.finfo(working_dtype(*params.values())).dtype
-        zeros = [new_counter(params, flat, dtype) for _ in range(2)]
+        zeros = [_zero(params, flat) for _ in range(2)]
         return ScheduleFreeState(
             zeros[0], zeros[1], self.start(params, flat), self.inner.init(params, flat)
         )
@@ -228,10 +246,14 @@ class ScheduleFree(Tracking):
             functools.reduce(jnp.maximum, rates, state.max_rate), state.max_rate
         )
         weight_sum = tracking.commit(state.weight_sum + max_rate**2, state.weight_sum)
-        tracker = self.tracker_at(inner, context, share=max_rate**2 / nonzero(weight_sum))
+        tracker = self.tracker_at(inner, context, max_rate**2 / nonzero(weight_sum), jnp.reciprocal)
         updates, weights = tracker.update(updates, state.weights, tracking)
         new = ScheduleFreeState(max_rate, weight_sum, weights, inner)
         return zero_unless(jnp.asarray(tracking.active), updates), new
+
+
+def _zero(params: Leaves, flat: FlatTree) -> jax.Array:
+    return new_counter(params, flat, jnp.finfo(working_dtype(*params.values())).dtype)
 
 
 def _holds_bare_average(state: Any) -> bool:
