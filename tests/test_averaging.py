@@ -147,3 +147,17 @@ def test_a_scheduled_decay_gives_the_weighted_mean(decay):
     weights = [(1 - decays[t]) * decays[t + 1 :].prod() for t in range(12)]
     new, state = scan(gx.average(gx.sgd(1.0), decay), jnp.zeros(()), jnp.ones(12))
     assert_close(gx.eval_params(state, new), np.average(path, weights=weights))
+
+
+def test_schedule_free_follows_a_projection_as_optax_does():
+    def run(tx):
+        weight, state, update = jnp.array(0.5), tx.init(jnp.array(0.5)), jax.jit(tx.update)
+        for _ in range(30):
+            step, state = update(jnp.ones(()), state, weight)
+            weight = jnp.maximum(weight + step, 0)
+        return state, weight
+
+    expected = optax.contrib.schedule_free_eval_params(
+        *run(optax.contrib.schedule_free(optax.sgd(0.1), 0.1))
+    )
+    assert_close(gx.eval_params(*run(gx.schedule_free(gx.sgd(0.1)))), expected, atol=1e-5)

@@ -18,6 +18,7 @@ from gradxform.engine.stage import (
     Wrapper,
     find,
     new_counter,
+    only,
     walk,
     zero_unless,
 )
@@ -146,12 +147,19 @@ class Interpolate(Follow):
     """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
 
     beta: Scalar
+    spacing: Scalar = 0.0  # of the parameter's dtype, at 1
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         # Weights may have been loaded after `init`, so the first step starts from the parameters.
         z, x = (jnp.where(step.count == 0, param, slots[name]) for name in ("z", "average"))
         slots["z"] = z + grad
+        # A projection may have moved the parameters since. As in optax, the average follows it.
+        # Reading the old `z` again would make XLA copy it.
+        z = slots["z"] - grad
+        moved = param - (z + self.beta * (x - z))
+        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z) + abs(grad))
+        x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(self.beta))
         slots["average"] = x + self.share * (slots["z"] - x)
         return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
@@ -187,16 +195,21 @@ class Tracking(Wrapper):
         stepped = self.inner.has_stepped(state.inner, inner)
         return updates | idle, inner, Context(context.flat, context.params, active=stepped)
 
+    def settings_for(self, param: jax.Array) -> dict[str, Any]:
+        """The tracker's settings that depend on a parameter."""
+        return {}
+
     def tracker_at(self, inner: Any, context: Context, share: Any, at_age: Any) -> Pipeline:
         """The tracker for the step that led to the state `inner`.
 
         A leaf that was frozen leaves that time out: its `n`th step gets the share `at_age(n)`.
         """
-        by_leaf, parts = {}, walk(self.inner, context.flat) if context.delays else []
-        for path, calls in context.delays.items():
+        by_leaf = {path: self.settings_for(x) for path, x in (context.params or {}).items()}
+        parts = walk(self.inner, context.flat) if context.delays else []
+        for path, calls in only(dict(context.delays), by_leaf).items():
             period = math.prod(part.stage.period for part in parts if path in part.paths)
             age = jnp.maximum(self.inner.steps(inner) - calls // period, 1.0)
-            by_leaf[path] = {"share": jnp.maximum(share, at_age(age))}
+            by_leaf[path]["share"] = jnp.maximum(share, at_age(age))
         rule = self.tracker.rules[0].replace(share=share, by_leaf=by_leaf)
         return self.tracker.replace(rules=(rule,))
 
@@ -228,6 +241,9 @@ class Average(Tracking):
 
 class ScheduleFree(Tracking):
     fields = ScheduleFreeState._fields
+
+    def settings_for(self, param: jax.Array) -> dict[str, Any]:
+        return {"spacing": float(jnp.finfo(param.dtype).eps)}
 
     def init(self, params: Leaves, flat: FlatTree) -> ScheduleFreeState:
         zeros = [_zero(params, flat) for _ in range(2)]
