@@ -161,3 +161,10 @@ def test_schedule_free_follows_a_projection_as_optax_does():
         *run(optax.contrib.schedule_free(optax.sgd(0.1), 0.1))
     )
     assert_close(gx.eval_params(*run(gx.schedule_free(gx.sgd(0.1)))), expected, atol=1e-5)
+
+
+def test_eval_params_reads_optaxs_schedule_free_and_weights_loaded_after_init():
+    new, state = scan(optax.chain(optax.contrib.schedule_free(optax.sgd(0.1), 0.1)), PARAMS, GRADS)
+    expected = optax.contrib.schedule_free_eval_params(state[0], new)
+    assert_close(gx.eval_params(state, new), expected)
+    assert_same(gx.eval_params(gx.average(gx.sgd(0.1), 0.9).init(PARAMS), new), new)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule, Slot, Slots, Step
@@ -79,6 +80,8 @@ def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
 def eval_params(state: Any, params: PyTree) -> PyTree:
     """The weights to evaluate: those of `average` or `schedule_free`, in float32, or `params`.
 
+    It reads the state of `optax.contrib.schedule_free` too.
+
     >>> gx.eval_params(gx.adam().init(2.0), 2.0)
     2.0
     """
@@ -92,16 +95,24 @@ def eval_params(state: Any, params: PyTree) -> PyTree:
             "NNX `optimizer.opt_state`, and from a checkpoint one restored into `tx.init(params)`."
         )
     flat, weights = FlatTree.of(params), {}
-    for found in find(state, (AverageState, ScheduleFreeState)):
-        for path, x in FlatTree.of(found.weights.average).leaves.items():
+    for found in find(state, (AverageState, ScheduleFreeState, optax.contrib.ScheduleFreeState)):
+        is_ours = isinstance(found, AverageState | ScheduleFreeState)
+        for path, x in FlatTree.of(found.weights.average if is_ours else found.z).leaves.items():
             if is_hole(x):
                 continue
-            if path not in flat.leaves or jnp.shape(flat.leaves[path]) != x.shape:
+            if path not in flat.leaves or jnp.shape(param := flat.leaves[path]) != x.shape:
                 raise ValueError(
                     f"The state averages {describe(path)} of shape {x.shape}, which `params` "
                     "lacks. Pass the parameters that the optimizer trains."
                 )
-            weights[path] = _beside(x, flat.leaves[path])
+            x = _beside(x, param)
+            if is_ours:  # before the first step, weights may have been loaded since `init`
+                count = jax.tree.leaves(found.weights.count)[0]
+                is_new = jnp.expand_dims(count == 0, range(count.ndim, x.ndim))
+                weights[path] = jnp.where(is_new, jnp.astype(param, x.dtype), x)
+            else:
+                theirs = found._replace(z=x, b1=jax.tree.leaves(found.b1)[0])
+                weights[path] = optax.contrib.schedule_free_eval_params(theirs, widen(param))
     return flat.build(flat.leaves | weights) if weights else params
 
 
@@ -285,5 +296,5 @@ def _rates(stage: Stage) -> list[Rule]:
 
 
 def _beside(x: jax.Array, param: Any) -> jax.Array:
-    """A copy on the device, since the caller may go on to donate the state."""
-    return sharded_like(jnp.copy(jax.device_put(x, jax.memory.Space.Device)), param)
+    """An array of state on the device, and sharded like its parameter."""
+    return sharded_like(jax.device_put(x, jax.memory.Space.Device), param)
