@@ -168,3 +168,11 @@ def test_eval_params_reads_optaxs_schedule_free_and_weights_loaded_after_init():
     expected = optax.contrib.schedule_free_eval_params(state[0], new)
     assert_close(gx.eval_params(state, new), expected)
     assert_same(gx.eval_params(gx.average(gx.sgd(0.1), 0.9).init(PARAMS), new), new)
+
+
+@pytest.mark.parametrize(
+    "warm_up", [optax.scale_by_schedule(WARM_UP), gx.scale_by_path({"*": WARM_UP})]
+)
+def test_schedule_free_refuses_a_warm_up_that_it_cannot_read(warm_up):
+    with pytest.raises(TypeError, match="as its learning rate"):
+        gx.schedule_free(gx.chain(gx.sgd(1.0), warm_up)).init(PARAMS)

@@ -12,6 +12,7 @@ import optax
 
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule, Slot, Slots, Step
+from gradxform.engine.settings import holds_functions
 from gradxform.engine.stage import (
     Context,
     Role,
@@ -35,8 +36,14 @@ from gradxform.numerics.arguments import (
 from gradxform.numerics.dtypes import widen, working_dtype
 from gradxform.numerics.elementwise import nonzero
 from gradxform.numerics.sharding import sharded_like
+from gradxform.rules.learning_rate import Scale
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, is_hole
+
+_SECOND_SCHEDULE = (
+    "`schedule_free` weights its mean by the learning rate, so it would miss a warm-up in another "
+    "stage. Give that schedule to the optimizer as its learning rate."
+)
 
 
 @transformation
@@ -72,8 +79,11 @@ def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
     if not _rates(inner := as_stage(tx)):
         raise TypeError(
             "`schedule_free` weights its mean by the learning rate, which it cannot read from "
-            "this transform. Use a gradxform optimizer, or end with `gx.scale_by_learning_rate`."
+            "this transform. Use a gradxform optimizer or `gx.scale_by_learning_rate`, and join "
+            "it to others with `gx.chain`."
         )
+    if any(callable(rule.factor) for rule in find(inner, Scale)) and _has_constant_rate(inner):
+        raise TypeError(_SECOND_SCHEDULE)
     return ScheduleFree(inner, Pipeline.of(Interpolate(1.0, beta)))
 
 
@@ -258,9 +268,10 @@ class ScheduleFree(Tracking):
 
     def init(self, params: Leaves, flat: FlatTree) -> ScheduleFreeState:
         zeros = [_zero(params, flat) for _ in range(2)]
-        return ScheduleFreeState(
-            zeros[0], zeros[1], self.start(params, flat), self.inner.init(params, flat)
-        )
+        inner = self.inner.init(params, flat)
+        if any(find(inner, optax.ScaleByScheduleState)) and _has_constant_rate(self.inner):
+            raise TypeError(_SECOND_SCHEDULE)
+        return ScheduleFreeState(zeros[0], zeros[1], self.start(params, flat), inner)
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         updates, inner, tracking = self.step(grads, state, context)
@@ -293,6 +304,10 @@ def _holds_bare_average(state: Any) -> bool:
 
 def _rates(stage: Stage) -> list[Rule]:
     return [rule for rule in find(stage, Rule) if rule.role == "learning_rate"]
+
+
+def _has_constant_rate(stage: Stage) -> bool:
+    return not holds_functions([rule.replace(mask=None) for rule in _rates(stage)])
 
 
 def _beside(x: jax.Array, param: Any) -> jax.Array:
