@@ -176,3 +176,9 @@ def test_eval_params_reads_optaxs_schedule_free_and_weights_loaded_after_init():
 def test_schedule_free_refuses_a_warm_up_that_it_cannot_read(warm_up):
     with pytest.raises(TypeError, match="as its learning rate"):
         gx.schedule_free(gx.chain(gx.sgd(1.0), warm_up)).init(PARAMS)
+
+
+def test_a_norm_may_be_recorded_after_an_average():
+    tx = gx.chain(gx.average(gx.sgd(0.5), 0.9), gx.record_norm("step_norm"))
+    update, state = tx.update(4.0, tx.init(0.0), 0.0, lr_scale=0.5)
+    assert (update, gx.metrics(state)["step_norm"], gx.eval_params(state, -1.0)) == (-1, 1, -1)

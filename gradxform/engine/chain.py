@@ -36,10 +36,15 @@ class Chain(Stage):
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         states, active = [], context.active_leaves
+        last = max(
+            n for n, stage in enumerate(self.stages, 1) if n == 1 or not _only_records(stage)
+        )
         for index, (stage, part) in enumerate(self.children(state), 1):
-            is_last = context.is_last and index == len(self.stages)
+            is_last = context.is_last and index == last
             is_step = context.is_step or _records_a_step(stage, self.stages[: index - 1], context)
             inside = context.replace(is_last=is_last, is_step=is_step, active_leaves=active)
+            if context.is_last and index > last:  # `lr_scale` has reached the step already
+                inside = inside.replace(lr_scale=None)
             if _has_state(stage):
                 given = grads.keys() - active.keys()
                 grads, part = stage.update(grads, part, inside)
@@ -76,6 +81,10 @@ def _records_a_step(stage: Stage, earlier: tuple[Stage, ...], context: Context) 
     return any(
         count(route, "learning_rate") for route in routes(Chain(earlier), context.flat).values()
     )
+
+
+def _only_records(stage: Stage) -> bool:
+    return isinstance(stage, Pipeline) and all(rule.role == "record" for rule in stage.rules)
 
 
 def _has_state(stage: Stage) -> bool:
