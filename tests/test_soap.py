@@ -111,3 +111,15 @@ def test_a_matrix_with_no_gradient_at_the_first_step_moves_at_its_own_first(pape
     # Adam corrects by the shared count, 2. The default form's root mean square is 0.2.
     size = (0.1 / 0.19) ** 0.5 if paper else 0.4
     assert_close(updates["kernel"], -size * np.eye(4))
+
+
+def test_gradients_far_below_eps_give_small_steps():
+    grads = np.float32(RNG.normal(size=(5, 8, 8)))
+    assert np.abs(all_updates(gx.scale_by_soap(), 1e-13 * grads)).max() < 1e-3
+    assert_close(all_updates(gx.scale_by_soap(), 1e-7 * grads).std((1, 2)), [0.2] * 5, atol=0.01)
+
+
+def test_the_papers_first_step_is_the_orthogonalized_gradient_in_float32_too():
+    grad = np.float32(np.random.default_rng(0).normal(size=(16, 16)))
+    u, _, vt = np.linalg.svd(grad)
+    assert_close(all_updates(gx.scale_by_soap(paper=True), grad[None])[0], u @ vt, atol=0.02)

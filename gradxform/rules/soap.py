@@ -88,7 +88,9 @@ class Soap(InEigenbases):
         ahead = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
         rows, columns = _eigenvalues(slots, g.dtype)
         direction = rotate_back(unit_rms(ahead * rows**-POWER * columns**-POWER, self.eps), slots)
-        return 0.2 * direction  # the size of an AdamW step
+        # Gradients below `eps` leave the momentum far below 1, and `unit_rms` would undo that.
+        fade = jnp.minimum(100 * jnp.abs(ahead).max((-2, -1), keepdims=True), 1)
+        return 0.2 * fade.astype(g.dtype) * direction  # the size of an AdamW step
 
 
 class PaperSoap(InEigenbases):
@@ -113,8 +115,12 @@ class PaperSoap(InEigenbases):
         self.refresh(slots, step.count % self.refresh_every == 0, find)
         slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(rotate(grad, slots))
         m_hat, v_hat = slots["rotated_mu"] / (1 - b1**t), slots["rotated_nu"] / (1 - b2**t)
-        # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero.
-        noise = jnp.finfo(v_hat.dtype).eps * jnp.abs(m_hat).max((-2, -1), keepdims=True)
+        # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero. The
+        # first step's rotated gradient is diagonal but for the far larger errors of `eigh`.
+        spacing = jnp.finfo(v_hat.dtype).eps
+        noise = jnp.where(step.count == 0, 8 * spacing**0.5, spacing) * jnp.abs(m_hat).max(
+            (-2, -1), keepdims=True
+        )
         return rotate_back(m_hat / (jnp.maximum(safe_sqrt(v_hat), noise) + self.eps), slots)
 
 
