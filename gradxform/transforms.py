@@ -15,6 +15,7 @@ from gradxform.numerics.arguments import (
     Scalar,
     ScalarOrSchedule,
     check_annotated,
+    check_number,
 )
 from gradxform.rules.learning_rate import Scale, ScaleByLearningRate, ScaleLayers
 from gradxform.rules.regularizers import (
@@ -79,6 +80,9 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Any:
     for index, factor in enumerate(factors.values()):
         mask = FirstMatch(partition, index)
         is_vector = isinstance(factor, list | tuple) or getattr(factor, "ndim", 0) > 0
+        if is_vector and not isinstance(factor, jax.core.Tracer):
+            for each in factor:
+                check_number("factor", each, "[0, inf)")
         rules.append(
             ScaleLayers(jnp.asarray(factor), mask=mask) if is_vector else Scale(factor, mask=mask)
         )

@@ -200,6 +200,8 @@ def test_the_first_matching_pattern_scales_a_leaf_and_a_vector_scales_its_layers
     assert_close(tx.update(ones, tx.init(ones))[0], expected)
     with pytest.raises(ValueError, match="first axis"):
         scan(gx.scale_by_path({"*": [1.0, 2.0]}), PARAMS, GRADS)
+    with pytest.raises(ValueError, match="`factor` must be in"):
+        gx.scale_by_path({"*": [1.0, -2.0]})
 
 
 def test_norms_are_recorded_at_real_steps_and_change_nothing():
