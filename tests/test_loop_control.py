@@ -175,21 +175,13 @@ def test_the_step_of_an_accumulated_optax_optimizer_in_a_chain():
 
 
 def test_new_numbers_do_not_recompile():
-    traces = []
-
-    class Counted(gx.Rule):
-        factor: float
-
-        def prepare(self, count, grads):
-            traces.append(count)
-
-        def update(self, grad, slots, param, step):
-            return self.factor * grad
-
-    for x in (1.0, 2.0, 3.0):
-        tx = gx.accumulate(gx.chain(Counted(x), gx.sgd(x)), 1)
+    def run(x):
+        tx = gx.accumulate(gx.chain(gx.scale_by_path({"*": x}), gx.sgd(x)), 1)
         assert tx.update(1.0, tx.init(0.0), lr_scale=x, weight=x, note=lambda: 0)[0] == -(x**3)
-    assert len(traces) == 1
+
+    run(1.0)
+    with jax.no_tracing():
+        run(2.0)
 
 
 def test_the_first_matching_pattern_scales_a_leaf_and_a_vector_scales_its_layers():
