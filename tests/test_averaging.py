@@ -153,14 +153,15 @@ def test_schedule_free_follows_a_projection_as_optax_does():
     def run(tx):
         weight, state, update = jnp.array(0.5), tx.init(jnp.array(0.5)), jax.jit(tx.update)
         for _ in range(30):
+            weight = jnp.maximum(weight, 0.25)
             step, state = update(jnp.ones(()), state, weight)
-            weight = jnp.maximum(weight + step, 0)
+            weight += step
         return state, weight
 
-    expected = optax.contrib.schedule_free_eval_params(
-        *run(optax.contrib.schedule_free(optax.sgd(0.1), 0.1))
-    )
-    assert_close(gx.eval_params(*run(gx.schedule_free(gx.sgd(0.1)))), expected, atol=1e-5)
+    theirs = run(optax.contrib.schedule_free(optax.sgd(0.1), 0.1))
+    ours = run(gx.schedule_free(gx.sgd(0.1)))
+    assert_close(ours[1], theirs[1], atol=1e-5)
+    assert_close(gx.eval_params(*ours), optax.contrib.schedule_free_eval_params(*theirs), atol=1e-5)
 
 
 def test_eval_params_reads_optaxs_schedule_free_and_weights_loaded_after_init():

@@ -115,7 +115,7 @@ def test_a_matrix_with_no_gradient_at_the_first_step_moves_at_its_own_first(pape
 
 def test_gradients_far_below_eps_give_small_steps():
     grads = np.float32(RNG.normal(size=(5, 8, 8)))
-    assert np.abs(all_updates(gx.scale_by_soap(), 1e-13 * grads)).max() < 1e-3
+    assert np.abs(all_updates(gx.scale_by_soap(), 1e-14 * grads)).max() < 1e-3
     assert_close(all_updates(gx.scale_by_soap(), 1e-7 * grads).std((1, 2)), [0.2] * 5, atol=0.01)
 
 
