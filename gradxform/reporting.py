@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gradxform.engine.foreign import OptaxState
 from gradxform.engine.state import State
+from gradxform.rules.regularizers import BUILT_IN_METRICS
 from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 from gradxform.wrappers.guard import GuardState
 
@@ -66,6 +67,8 @@ def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """Join the reports of a chain. The step is that of the part with the rate, or the lowest."""
     merged: dict[str, Any] = {}
     for report in sorted(reports, key=lambda r: "learning_rate" in r or "groups" in r):
+        if twice := merged.keys() & report.keys() - BUILT_IN_METRICS:
+            raise ValueError(f"Two norms are recorded as '{min(twice)}'. Give each its own `name`.")
         merged |= report
     if merged and not merged.keys() & {"learning_rate", "groups"}:
         merged["step"] = functools.reduce(jnp.minimum, [r["step"] for r in reports if r])

@@ -19,6 +19,7 @@ from gradxform.numerics.arguments import (
 )
 from gradxform.rules.learning_rate import Scale, ScaleByLearningRate, ScaleLayers
 from gradxform.rules.regularizers import (
+    BUILT_IN_METRICS,
     ClipByGlobalNorm,
     GradientNoise,
     L1Penalty,
@@ -150,6 +151,6 @@ def record_norm(name: str = "grad_norm") -> Rule:
     >>> float(report["grad_norm"]), float(report["update_norm"])
     (5.0, 2.5)
     """
-    if not isinstance(name, str) or name in ("step", "learning_rate", "skipped_steps", "groups"):
+    if not isinstance(name, str) or name in BUILT_IN_METRICS:
         raise ValueError(f"`name` must be a string that `metrics` does not use, but is {name!r}.")
     return RecordNorm(name)

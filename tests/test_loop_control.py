@@ -206,6 +206,8 @@ def test_norms_are_recorded_at_real_steps_and_change_nothing():
     assert_close([gx.metrics(state)[name] for name in ("grad_norm", "update")], [5e30, 0.25])
     with pytest.raises(ValueError, match="its own `name`"):
         gx.chain(gx.record_norm(), tx)
+    with pytest.raises(ValueError, match="its own `name`"):
+        gx.metrics(optax.chain(gx.record_norm(), tx).init(1.0))
 
 
 @pytest.mark.parametrize(

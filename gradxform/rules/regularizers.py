@@ -64,6 +64,9 @@ class ClipByGlobalNorm(Rule):
         return grad * scale * ratio
 
 
+BUILT_IN_METRICS = {"step", "learning_rate", "skipped_steps", "groups"}
+
+
 class RecordNorm(Rule):
     """Change nothing, and report the norm over all leaves."""
 
