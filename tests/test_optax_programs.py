@@ -257,3 +257,13 @@ def test_nnx_variables_that_are_references_train(kind):
         return model.kernel[...], model.bias[...]
 
     assert_close(trained(gx.adamw(0.1)), trained(optax.adamw(0.1)), atol=1e-5)
+
+
+def test_adafactor_takes_a_negative_offset_and_names_what_cannot_be_injected():
+    grads = np.float32(np.random.default_rng(0).normal(size=(4, 6)))
+    ours, theirs = (
+        scan(lib.adafactor(0.1, decay_offset=-3), grads[0], grads) for lib in (gx, optax)
+    )
+    assert_close(ours[0], theirs[0])
+    with pytest.raises(TypeError, match="static_args='min_dim_size_to_factor'"):
+        optax.inject_hyperparams(gx.adafactor)(0.1).init(grads)

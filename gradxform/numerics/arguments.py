@@ -20,13 +20,14 @@ Rate = Annotated[Any, "[0, inf)"]
 Limit = Annotated[Scalar, "(0, inf]"]
 Positive = Annotated[Scalar, "(0, inf)"]
 NonNegative = Annotated[Scalar, "[0, inf)"]
+Finite = Annotated[Scalar, "(-inf, inf)"]
 
 
 def check_annotated(name: str, value: Any, annotation: Any) -> None:
     """Check a setting against its type: `bool`, or one of the annotated types above."""
     if annotation is bool and not isinstance(value, bool):
         raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
-    has_interval = annotation in (Decay, Rate, Limit, Positive, NonNegative)
+    has_interval = annotation in (Decay, Rate, Limit, Positive, NonNegative, Finite)
     if has_interval and not _is_schedule(value, annotation):
         check_number(name, value, annotation.__metadata__[0])
     elif is_array(value) and jnp.issubdtype(value.dtype, jnp.floating):
@@ -93,7 +94,8 @@ def check_precision(name: str, value: Any) -> None:
 def check_count(name: str, value: Any, minimum: int = 1) -> None:
     """Require a whole number, known before tracing, of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"`{name}` must be a Python int, but is {value!r}.")
+        hint = f" With `optax.inject_hyperparams`, pass `static_args='{name}'`." * is_array(value)
+        raise TypeError(f"`{name}` must be a Python int, but is {value!r}.{hint}")
     if value < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slot, Slots, Step
-from gradxform.numerics.arguments import Decay, Limit, NonNegative, Positive, Rate
+from gradxform.numerics.arguments import Decay, Finite, Limit, Positive, Rate
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt, saturate
 from gradxform.numerics.sharding import require_whole
 from gradxform.numerics.xla import summable
@@ -17,7 +17,7 @@ class ScaleByFactoredRms(Rule):
     """Divide by the root of `v`, which for a large matrix is `v_row v_colᵀ / mean(v_row)`."""
 
     decay_rate: Positive
-    decay_offset: NonNegative
+    decay_offset: Finite
     eps: Positive
     factored: bool
     min_dim_size_to_factor: int
