@@ -246,3 +246,17 @@ def test_nnx(name):
 def assert_kernel_is_split(state, pieces):
     counts = [n for path, n in shares(state).items() if "kernel" in path and "_scale" not in path]
     assert min(counts) >= pieces
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.adafactor(0.01, min_dim_size_to_factor=4), optax.contrib.muon(0.01)]
+)
+def test_optaxs_matrix_optimizers_take_sharded_state_on_an_explicit_mesh(tx):
+    sharded, mesh = gx.shard_state(tx, "data"), mesh_of(*MESHES["explicit"])
+    params, grads = arrays(0, "optax", mesh), arrays(1, "optax", mesh)
+    with jax.set_mesh(mesh):
+        first = sharded.init(params)
+        new, state = jax.jit(functools.partial(step, sharded))(params, first, grads)
+    params, grads = jax.device_get((params, grads))
+    assert_close(new, step(tx, params, tx.init(params), grads)[0], atol=1e-5)
+    assert_same_places(state, first)

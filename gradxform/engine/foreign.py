@@ -13,7 +13,7 @@ from gradxform.engine.stage import Context, Role, Stage, find, new_counter, only
 from gradxform.engine.state import is_optimizer_state
 from gradxform.engine.storage import Storage
 from gradxform.numerics.dtypes import is_float, widen
-from gradxform.numerics.sharding import explicit_sharding, full_like, sharded_like
+from gradxform.numerics.sharding import explicit_sharding, full_like, sharded_like, with_auto_axis
 from gradxform.numerics.xla import run_if
 from gradxform.trees.boxes import rename_axes, restore_names
 from gradxform.trees.checks import check_state_type
@@ -105,7 +105,10 @@ class Foreign(Stage):
         extras = _narrow_extras(context, filled) if has_holes else context.extras
 
         def step(carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            return self.tx.update(*carry, params, **extras)
+            def update(carry: tuple[Any, Any], params: Any) -> Any:
+                return self.tx.update(*carry, params, **extras)
+
+            return with_auto_axis(update, self.storage.axis, like=carry)(carry, params)
 
         carry = _tree(_beside(filled, slots), flat), old
         if context.active is None or not jax.tree.leaves(old):
