@@ -27,6 +27,10 @@ CANNOT_COMPRESS = (
     "`compress` cannot store the state of an optax transformation. Compress only the gradxform "
     "part, as in `gx.chain(optax.ema(0.9), gx.compress(gx.adam(), bits=8))`."
 )
+_CANNOT_SKIP_ON_HOST = (
+    "A step inside an optax transformation cannot be skipped while its slots are on the host. Put "
+    "`offload` around the whole optimizer, or join the parts with `gx.chain`."
+)
 
 
 class OptaxState(NamedTuple):
@@ -69,7 +73,7 @@ class Foreign(Stage):
         """Shard a new state like the parameters, as a jitted `init` of optax's does not."""
 
         def place_leaf(path: str, x: Any) -> Any:
-            if not is_float(x):
+            if not is_float(x) or _is_on_host(x):
                 return x
             is_like = path in params and params[path].shape == x.shape and not explicit_sharding(x)
             x = full_like(params[path], x) if is_like else x
@@ -113,6 +117,8 @@ class Foreign(Stage):
         carry = _tree(_beside(filled, slots), flat), old
         if context.active is None or not jax.tree.leaves(old):
             updates, inner = step(carry)
+        elif any(map(_is_on_host, slots.values())):
+            raise TypeError(_CANNOT_SKIP_ON_HOST)
         else:
             updates, inner = run_if(context.active, step, carry)
         if has_holes or context.active_leaves:
@@ -127,6 +133,10 @@ class Foreign(Stage):
         if self.storage.axis:
             inner = jax.tree.unflatten(jax.tree.structure(state.inner), jax.tree.leaves(inner))
         return context.scaled(updates), OptaxState(steps, inner)
+
+
+def _is_on_host(x: jax.Array) -> bool:
+    return jax.typeof(x).memory_space == jax.memory.Space.Host
 
 
 def _real_steps(calls: jax.Array, state: Any) -> jax.Array:
