@@ -18,7 +18,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import gradxform as gx
 from benchmarks.trees import random_tree
-from tests.support import assert_close, import_nnx, step
+from tests.support import assert_close, import_nnx, scan, step
 
 # Three matrices of one shape make a stack that no mesh here divides. Nothing divides `odd`.
 SHAPES = {"up": (16, 32), "gate": (16, 32), "down": (16, 32), "bias": (32,), "odd": (5,)}
@@ -260,3 +260,19 @@ def test_optaxs_matrix_optimizers_take_sharded_state_on_an_explicit_mesh(tx):
     params, grads = jax.device_get((params, grads))
     assert_close(new, step(tx, params, tx.init(params), grads)[0], atol=1e-5)
     assert_same_places(state, first)
+
+
+@pytest.mark.parametrize("paper", [False, True])
+def test_soap_refreshes_under_set_mesh(paper):
+    tx, grads = gx.soap(0.01, paper=paper, refresh_every=1), np.stack([X[:, :8], X[:, 8:]])
+    expected = scan(tx, X[:, :8], grads)[0]
+    with jax.set_mesh(mesh_of(*MESHES["explicit"])):
+        assert_close(scan(gx.shard_state(tx, "data"), X[:, :8], grads)[0], expected, atol=1e-3)
+
+
+def test_offload_inside_a_guarded_optax_chain_is_refused():
+    tx, ones = gx.skip_nonfinite(optax.chain(gx.offload(gx.adam()))), jnp.ones(4)
+    with pytest.raises(TypeError, match="`offload` around the whole"):
+        tx.update(ones, tx.init(ones))
+    tx = gx.offload(gx.skip_nonfinite(optax.chain(gx.adam(0.5))))
+    assert_close(jax.jit(tx.update)(ones, tx.init(ones))[0], -0.5 * ones)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from gradxform.engine.probe import Probe
+from gradxform.engine.settings import holds_functions
 from gradxform.engine.stage import Context, Role, Stage, find, new_counter, only
 from gradxform.engine.state import is_optimizer_state
 from gradxform.engine.storage import Storage
@@ -109,10 +110,12 @@ class Foreign(Stage):
         extras = _narrow_extras(context, filled) if has_holes else context.extras
 
         def step(carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            def update(carry: tuple[Any, Any], params: Any) -> Any:
+            def update(carry: tuple[Any, Any], params: Any, extras: Any) -> Any:
                 return self.tx.update(*carry, params, **extras)
 
-            return with_auto_axis(update, self.storage.axis, like=carry)(carry, params)
+            # A line search's function holds arrays whose types name the explicit axis.
+            axis = None if holds_functions(dict(extras)) else self.storage.axis
+            return with_auto_axis(update, axis, like=carry)(carry, params, extras)
 
         carry = _tree(_beside(filled, slots), flat), old
         if context.active is None or not jax.tree.leaves(old):

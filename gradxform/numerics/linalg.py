@@ -1,12 +1,15 @@
 """Operations on stacks of matrices."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradxform.numerics.elementwise import abs_sq, clamp, nonzero, safe_sqrt
+from gradxform.numerics.sharding import with_auto_axis
 
 # Odd quintics `a x + b x³ + c x⁵`. Each is the minimax fit to 1 over the range of the one before
 # (the method of Amsel et al., 2025), with 1% of room for rounding. Together they take
@@ -30,6 +33,21 @@ def identity_like(x: Array) -> Array:
 def diagonal(x: Array) -> Array:
     """The real diagonal of Hermitian matrices."""
     return jnp.diagonal(x, axis1=-2, axis2=-1).real
+
+
+def eigenvectors(x: Array) -> Array:
+    """Those of Hermitian matrices, in columns, the largest eigenvalue first."""
+    return _decompose(lambda x: jnp.linalg.eigh(x)[1][..., ::-1], x)
+
+
+def orthonormal(x: Array) -> Array:
+    """The columns of square matrices after Gram-Schmidt."""
+    return _decompose(lambda x: jnp.linalg.qr(x)[0], x)
+
+
+def _decompose(function: Callable[[Array], Array], x: Array) -> Array:
+    """JAX 0.10 cannot lower a QR decomposition of a stack that an explicit mesh axis splits."""
+    return with_auto_axis(function, jax.typeof(x).sharding.spec[0], like=x)(x)
 
 
 def unit_rms(x: Array, eps: Any) -> Array:

@@ -14,7 +14,14 @@ from jax import Array, lax
 from gradxform.engine.rule import Rule, Slot, Slots, Step
 from gradxform.numerics.arguments import Decay, Positive
 from gradxform.numerics.elementwise import abs_sq, clamp, nonzero, safe_sqrt
-from gradxform.numerics.linalg import adjoint, diagonal, identity_like, unit_rms
+from gradxform.numerics.linalg import (
+    adjoint,
+    diagonal,
+    eigenvectors,
+    identity_like,
+    orthonormal,
+    unit_rms,
+)
 from gradxform.numerics.xla import run_if
 
 SIDES = {"left": -2, "right": -1}  # each factor, and its axis of the matrix
@@ -102,10 +109,7 @@ class PaperSoap(InEigenbases):
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         def find(factor: Array) -> Array:
-            def eigenvectors() -> Array:
-                return jnp.linalg.eigh(factor)[1][..., ::-1]
-
-            return lax.cond(step.count == 0, eigenvectors, lambda: jnp.linalg.qr(factor)[0])
+            return lax.cond(step.count == 0, eigenvectors, orthonormal, factor)
 
         b1, b2, t = self.b1, self.b2, step.count + 1.0
         grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # a factor sums its squares
@@ -151,4 +155,4 @@ def _sorted_power_iteration(factor: Array) -> Array:
     # Without the shift, rounding errors would choose the basis of a singular factor's null space.
     image = factor + DAMPING / 3 * identity_like(factor)
     in_order = jax.vmap(lambda x, values: x[:, jnp.argsort(-values)])(image, diagonal(factor))
-    return jnp.linalg.qr(in_order)[0]
+    return orthonormal(in_order)

@@ -180,7 +180,7 @@ class Interpolate(Follow):
         z = slots["z"] - grad
         moved = param - (z + self.beta * (x - z))
         is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z) + abs(grad))
-        x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(self.beta))
+        x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(jnp.asarray(self.beta)))
         slots["average"] = x + self.share * (slots["z"] - x)
         return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
