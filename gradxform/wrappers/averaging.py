@@ -172,16 +172,15 @@ class Interpolate(Follow):
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
-        # Weights may have been loaded after `init`, so the first step starts from the parameters.
-        z, x = (jnp.where(step.count == 0, param, slots[name]) for name in ("z", "average"))
-        slots["z"] = z + grad
-        # A projection may have moved the parameters since. As in optax, the average follows it.
-        # Reading the old `z` again would make XLA copy it.
-        z = slots["z"] - grad
+        # As in optax, the average takes up any change to the parameters, such as a projection.
+        z, x, is_first = slots["z"], slots["average"], step.count == 0
         moved = param - (z + self.beta * (x - z))
-        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z) + abs(grad))
+        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z))
         x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(jnp.asarray(self.beta)))
-        slots["average"] = x + self.share * (slots["z"] - x)
+        # Weights may have been loaded after `init`, so the first step starts from the parameters.
+        slots["average"] = jnp.where(is_first, param, x)
+        slots["z"] = jnp.where(is_first, slots["average"], z) + grad
+        slots["average"] += self.share * (slots["z"] - slots["average"])
         return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
 
