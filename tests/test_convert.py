@@ -361,3 +361,12 @@ def test_a_freeze_that_optax_hides_is_explained():
 def test_a_leaf_that_has_yet_to_start_warns_when_its_until_goes():
     with pytest.warns(UserWarning, match="'dense/bias' are zero at step 3.*`until`"):
         gx.convert(saved_by(gx.freeze(gx.adam(RATE), BIAS, until=5)), gx.adam(RATE), PARAMS)
+
+
+@pytest.mark.parametrize("tx", [gx.average(gx.sgd(0.1), 0.9), gx.schedule_free(gx.sgd(0.1))])
+def test_averaged_weights_go_on_in_each_of_several_groups(tx):
+    params, saved = run(tx, range(3))
+    split = gx.groups({BIAS: tx, "*": tx})
+    new, state = run(split, range(3, 8), params, gx.convert(untyped(saved), split, params))
+    expected, unbroken = run(tx, range(8))
+    assert_close((new, gx.eval_params(state, new)), (expected, gx.eval_params(unbroken, expected)))

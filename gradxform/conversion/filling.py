@@ -11,7 +11,7 @@ import numpy as np
 
 from gradxform.conversion import arrays, errors, meanings
 from gradxform.conversion.meanings import TRANSLATIONS, WEIGHTS, WINDOW, meaning
-from gradxform.conversion.reading import Cell, Entry, Record, in_cells, is_disposable, read
+from gradxform.conversion.reading import TOTALS, Cell, Entry, Record, in_cells, is_disposable, read
 from gradxform.engine.foreign import Foreign
 from gradxform.engine.freezing import Trained
 from gradxform.engine.stage import walk
@@ -179,6 +179,9 @@ class _Conversion:
 
     def fill_weights(self, record: Record, sources: dict[Entry, Entry]) -> None:
         """A leaf with no average has not moved, so `init` was right to copy the parameter."""
+        saved = [source.record.totals for source in sources.values()]
+        for key, cell in record.totals.items() if saved else ():
+            _set(cell, max((float(each[key].value) for each in saved if key in each), default=0))
         for target, source in sources.items():
             arrays.move(source, target)
             if "step_count" in source.record.fields and record.kind == "State":
@@ -207,6 +210,8 @@ class _Conversion:
     def fill_extras(self, record: Record, count: int) -> None:
         """Carry over all other arrays by name. Those of a new wrapper keep their first values."""
         for key, cell in record.extras.items():
+            if key in TOTALS:  # these follow the weights, into every group
+                continue
             named = [extra for extra in self.extras if extra[1] == key]
             found = [extra for extra in named if extra[0].place == record.place]
             if key != ("last_learning_rate",):  # another group's would be wrong

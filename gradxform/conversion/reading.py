@@ -21,6 +21,7 @@ _SYNONYMS = {
     "max_lr": "max_rate",
 }
 _VECTORS = {"hyperparams", "ns_coeffs", "rng_key", "skip_state"}
+TOTALS = {("mass",), ("weight_sum",), ("max_rate",)}  # the scalars that belong to averaged weights
 # Settings, which the new optimizer has its own of, and the bookkeeping of wrappers.
 _DISPOSABLE = {
     *_SYNONYMS,
@@ -84,6 +85,12 @@ class Record:
     def place(self) -> Key:
         """Where it is, whichever wrappers are around it."""
         return tuple(key for key in self.where if key not in _INSIDES)
+
+    @property
+    def totals(self) -> dict[Key, Cell]:
+        """The scalars of the averaged weights in its slots. Our wrappers keep them one level up."""
+        around = self.parent.extras if self.parent else {}
+        return {key: cell for key, cell in (around | self.extras).items() if key in TOTALS}
 
     @property
     def has_rate(self) -> bool:
