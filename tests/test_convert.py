@@ -277,6 +277,9 @@ def test_the_state_lives_where_init_would_put_it(axis_type):
             for new, fresh in zip(*map(jax.tree.leaves, (state, tx.init(params))), strict=True):
                 assert new.sharding.is_equivalent_to(fresh.sharding, new.ndim)
     assert_same(state, expected)
+    assert {x.sharding.num_devices for x in jax.tree.leaves(gx.convert(state, plain, PARAMS))} == {
+        1
+    }
 
 
 def test_there_is_never_a_second_copy_of_the_state(monkeypatch):

@@ -111,6 +111,8 @@ def _sharding(x: Any) -> Any:
 
 
 def _place(x: Any, sharding: Any) -> jax.Array:
+    if sharding is None and isinstance(x, jax.Array) and x.sharding.num_devices > 1:
+        x = jax.device_get(x)  # or it would stay on its mesh, and pull the parameters there
     if sharding is None and _is_on_host(x):
         sharding = x.sharding.with_memory_kind("device")
     return jax.device_put(x, sharding)

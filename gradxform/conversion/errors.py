@@ -22,8 +22,8 @@ WEIGHTS_ARE_DROPPED = (
     "call `eval_params` on the saved state."
 )
 FREEZE_IS_HIDDEN = (
-    "`convert` cannot see a `freeze` inside optax's wrappers. Use `gx.chain`, `gx.accumulate` and "
-    "`gx.skip_nonfinite` in their place."
+    "If `tx` freezes this leaf: `convert` cannot see a `freeze` inside optax's wrappers. Use "
+    "`gx.chain`, `gx.accumulate` and `gx.skip_nonfinite` in their place."
 )
 _AT_THE_END = "Run the old optimizer to the end of the window, and convert there"
 
