@@ -183,3 +183,12 @@ def test_a_norm_may_be_recorded_after_an_average():
     tx = gx.chain(gx.average(gx.sgd(0.5), 0.9), gx.record_norm("step_norm"))
     update, state = tx.update(4.0, tx.init(0.0), 0.0, lr_scale=0.5)
     assert (update, gx.metrics(state)["step_norm"], gx.eval_params(state, -1.0)) == (-1, 1, -1)
+
+
+def test_schedule_free_takes_no_rounding_of_tiny_float16_weights_for_a_change():
+    def average(dtype):
+        tx = gx.schedule_free(gx.sgd(1e-7))
+        new, state = scan(tx, jnp.zeros(64, dtype), jnp.ones((200, 64), dtype))
+        return gx.eval_params(state, new)
+
+    assert_close(average(jnp.float16), np.full(64, -1e-7 * 201 / 2), rtol=1e-3, atol=0)

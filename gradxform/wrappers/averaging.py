@@ -169,13 +169,14 @@ class Interpolate(Follow):
 
     beta: Scalar
     spacing: Scalar = 0.0  # of the parameter's dtype, at 1
+    smallest_normal: Scalar = 0.0  # below which that spacing shrinks no further
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         # As in optax, the average takes up any change to the parameters, such as a projection.
         z, x, is_first = slots["z"], slots["average"], step.count == 0
         moved = param - (z + self.beta * (x - z))
-        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z))
+        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z) + self.smallest_normal)
         x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(jnp.asarray(self.beta)))
         # Weights may have been loaded after `init`, so the first step starts from the parameters.
         slots["average"] = jnp.where(is_first, param, x)
@@ -263,7 +264,8 @@ class ScheduleFree(Tracking):
     fields = ScheduleFreeState._fields
 
     def settings_for(self, param: jax.Array) -> dict[str, Any]:
-        return {"spacing": float(jnp.finfo(param.dtype).eps)}
+        info = jnp.finfo(param.dtype)
+        return {"spacing": float(info.eps), "smallest_normal": float(info.smallest_normal)}
 
     def init(self, params: Leaves, flat: FlatTree) -> ScheduleFreeState:
         zeros = [_zero(params, flat) for _ in range(2)]
