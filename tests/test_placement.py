@@ -249,10 +249,15 @@ def assert_kernel_is_split(state, pieces):
 
 
 @pytest.mark.parametrize(
-    "tx", [optax.adafactor(0.01, min_dim_size_to_factor=4), optax.contrib.muon(0.01)]
+    "tx",
+    [
+        optax.adafactor(0.01, min_dim_size_to_factor=4),
+        optax.contrib.muon(0.01),
+        optax.MultiSteps(optax.adam(0.01), 1),
+    ],
 )
-def test_optaxs_matrix_optimizers_take_sharded_state_on_an_explicit_mesh(tx):
-    sharded, mesh = gx.shard_state(tx, "data"), mesh_of(*MESHES["explicit"])
+def test_optaxs_transforms_take_sharded_state_on_an_explicit_mesh(tx):
+    sharded, mesh = gx.shard_state(tx, "data"), mesh_of(*MESHES["explicit-2d"])
     params, grads = arrays(0, "optax", mesh), arrays(1, "optax", mesh)
     with jax.set_mesh(mesh):
         first = sharded.init(params)

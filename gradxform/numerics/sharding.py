@@ -137,7 +137,7 @@ def _split_where_free(x: jax.Array, axis: str) -> jax.Array:
 
 
 def with_auto_axis(function: Callable[..., Any], axis: str | None, like: Any) -> Any:
-    """Let the compiler shard a function along a mesh axis. Its result is sharded as `like` is.
+    """Let the compiler shard a function, if `axis` is explicit. Its result is sharded as `like` is.
 
     On an explicit axis, code that did not ask for sharded arrays raises if it contracts them.
     """
@@ -145,7 +145,7 @@ def with_auto_axis(function: Callable[..., Any], axis: str | None, like: Any) ->
         return function
     mesh = next(mesh for x in jax.tree.leaves(like) if not (mesh := mesh_of(x)).empty)
     shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like)
-    return jax.sharding.auto_axes(function, axes=axis, out_sharding=shardings)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
 
 
 def split_first_axis(x: jax.Array, axis: str) -> jax.Array:
