@@ -1,7 +1,7 @@
 """`jax.value_and_grad` for models with large embedding tables."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -95,14 +95,21 @@ def _tables(flat: FlatTree, pattern: Pattern) -> Leaves:
 
 def _refuse_lost_changes(given: list[Any], tree: PyTree, result: Any) -> None:
     """`loss_fn` gets a copy, so a module's dropout key and batch statistics would never advance."""
+    if isinstance(tree, Mapping):  # `jax.grad` takes these too, and likewise loses changes
+        return
+
+    def is_trained(node: Any) -> bool:
+        return type(node).__name__ == "Param"  # `nnx.remat` writes equal values back to these
+
     kept = set(map(id, jax.tree.leaves((given, result))))
-    for key, leaf in jax.tree.leaves_with_path(tree):
+    for key, leaf in jax.tree.leaves_with_path(tree, is_trained):
         is_attribute = bool(key) and isinstance(key[-1], jax.tree_util.GetAttrKey)
-        if is_attribute and id(leaf) not in kept:
+        if is_attribute and not is_trained(leaf) and id(leaf) not in kept:
             raise ValueError(
                 f"`loss_fn` changed '{jax.tree_util.keystr(key, simple=True, separator='/')}' in "
-                "its copy of the parameters, so the change would be lost. Pass only the trained "
-                "arrays, as from `nnx.split(model, nnx.Param, ...)`, and return the rest as `aux`."
+                "its copy of the module, so the change would be lost. Pass the parameters from "
+                "`nnx.split(model, nnx.Param, ...)`, rebuild the module with `nnx.merge(..., "
+                "copy=True)`, and return its other state as `aux`."
             )
 
 
