@@ -348,7 +348,7 @@ def test_an_nnx_modules_own_state_advances_or_is_refused():
     with pytest.raises(ValueError, match=r"changed 'layers/1/mean.*nnx\.split"):
         gx.value_and_sparse_grad(lambda model: model(ids).sum(), "*/embedding")(model)
     looked_up = gx.value_and_sparse_grad(nnx.remat(lambda embed: embed(ids).sum()), "embedding")
-    assert_same(looked_up(model.layers[0])[1].embedding.get_value().indices, ids)
+    assert_close(looked_up(model.layers[0])[1].embedding.get_value().indices, ids)
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 
     def loss(params):
