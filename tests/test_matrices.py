@@ -416,3 +416,27 @@ def test_a_doubtful_stack_and_a_filtered_model_with_no_matrix_are_refused():
     ]:
         with pytest.raises(ValueError, match="axes="):
             choose(params)
+
+
+def test_a_large_head_and_nested_tables_go_to_adamw_and_attention_heads_do_not():
+    def layers(count):
+        return [{"weight": (8, 8), "bias": (8,)}] * count
+
+    tables = {"tables": {name: {"w": (50, 4)} for name in "abc"}}
+    params = {
+        "attn": {"heads": [{"query": layers(1)}] * 3},
+        "body": layers(6),
+        "classifier": layers(3),
+    }
+    expected = [f"attn/heads/{i}/query/0" for i in range(3)] + [f"body/{i}" for i in range(6)]
+    assert list(choose(shaped(params | {"embedding": tables}))) == [f"{p}/weight" for p in expected]
+
+
+def test_blocks_that_hold_tables_are_treated_alike():
+    block = {"pos_emb": (16, 8), "output": {"kernel": (8, 8)}}
+    assert len(choose(shaped({"layer_0": block, "layer_1": block}))) == 2
+
+
+def test_a_stack_may_be_deeper_than_it_is_wide():
+    params = shaped({"q": {"kernel": (48, 32, 32)}, "norm": {"scale": (48, 32)}})
+    assert choose(params) == {"q/kernel": STACKED}

@@ -13,6 +13,7 @@ PLAIN: Axes = ((0,), (1,))
 _ROUTER = r"(w_)?(router|gate|gating)"
 _INTO_HEADS = r"(query|key|value|(to_|w_?)?(q|k|v|kv|qkv))(_proj)?"
 _OUT_OF_HEADS = r"(to_|w_?)?(o|out|output)(_proj)?"
+_FAR = 4  # a stack is seldom this many times as deep as its matrices are wide
 _LARGEST_WINDOW = 7  # of a convolution that has only its shape to go by
 
 
@@ -28,7 +29,7 @@ class Parameter:
     shares_axis: bool = False  # all of a subtree around it has its leading size
     hides_bias: bool = False  # `optax.partition` gave its bias to another group
     is_table: bool = False  # the class of its layer says so
-    company: tuple[int, ...] = ()  # for each key, how many matrices the subtree of that name holds
+    parts: tuple[str, ...] = ()  # those of its keys that name no more than a part of the model
 
     @property
     def layer(self) -> tuple[str, ...]:
@@ -79,8 +80,10 @@ def parameters(
             param.depth = max(param.depth, min(depth, len(param.shape) - 1 - param.is_kernel))
             param.shares_axis |= shares_axis
     counts = {keys: sum(len(p.shape) > 1 for p in members) for keys, members in subtrees.items()}
+    most = max(2, counts.get((), 0) // 2)
     for param in found.values():
-        param.company = tuple(counts.get(param.keys[: n + 1], 1) for n in range(len(param.keys)))
+        sizes = (counts.get(param.keys[: n + 1], 1) for n in range(len(param.keys)))
+        param.parts = tuple(k for k, size in zip(param.keys, sizes, strict=True) if size <= most)
     return found
 
 
@@ -110,7 +113,7 @@ def _depth(members: Sequence[Parameter]) -> int:
     if depth < 1 or len(ranks) < 2 or len({param.shape[:depth] for param in members}) > 1:
         return 0
     vectors = [param for param in members if len(param.shape) == depth + 1]
-    if any(param.is_kernel for param in vectors) or _share_a_shorter_axis(members, [1]):
+    if any(param.is_kernel for param in vectors) or _share_a_short_axis(members, [1]):
         return 0
     # These biases have two axes with no stack: a convolution's (out, 1), a query's (heads, dim).
     proof = (
@@ -124,15 +127,15 @@ def _share_an_axis(members: Sequence[Parameter]) -> bool:
     """Whether a subtree with no vectors could be a stack of kernels."""
     if len(members) < 2 or any(len(param.shape) < 3 for param in members):
         return False
-    if all(len(param.shape) == 3 for param in members) and _share_a_shorter_axis(members, [1, 2]):
+    if all(len(param.shape) == 3 for param in members) and _share_a_short_axis(members, [1, 2]):
         return False
     return all(param.shape[0] == members[0].shape[0] > 1 for param in members)
 
 
-def _share_a_shorter_axis(members: Sequence[Parameter], axes: Sequence[int]) -> bool:
+def _share_a_short_axis(members: Sequence[Parameter], axes: Sequence[int]) -> bool:
     """Then the first axis is likelier a width, and the other counts layers, heads or a window."""
     sizes = ({param.shape[axis] for param in members} for axis in axes)
-    return any(len(found) == 1 and min(found) < members[0].shape[0] for found in sizes)
+    return any(len(found) == 1 and _FAR * min(found) <= members[0].shape[0] for found in sizes)
 
 
 def _from_bias(param: Parameter) -> Axes | None:
@@ -168,7 +171,7 @@ def _from_name(param: Parameter) -> Axes | None:
     is_conv = param.is_named(".*conv.*")
     is_attention = param.has_key("kernel") and param.is_named(f"{_INTO_HEADS}|{_OUT_OF_HEADS}")
     is_expert = re.search("expert|mo_?e(?![a-z])", "/".join(param.layer[-2:]))
-    is_stacked = depth or param.shares_axis or param.shape[0] <= param.shape[-2]
+    is_stacked = depth or param.shares_axis or param.shape[0] < _FAR * param.shape[-2]
     if not is_conv and (is_expert or (is_stacked and param.is_named(r"(.*_)?dense_\d+"))):
         depth = rank - 2
     elif (

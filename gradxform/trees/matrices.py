@@ -18,6 +18,7 @@ from gradxform.trees.paths import FlatTree, describe, is_hole
 _EMBEDDING = r"[a-z]*embed[a-z]*|embs?|wte|wpe"
 _HEAD_WORD = r"(?<!multi.)(lm)?heads?|logits|classifier"
 _VECTOR = r"bias(es)?|scales?"
+_NETWORK = r".*_(net|network|model|tower)(_\d+)?"  # has hidden layers, whatever its other words
 # Names of the layer itself.
 _TABLE = r"shared|cls|(.*_)?(tokens?|table)|(.*_)?(rel)?pos(itions?|itional)?(_.*)?"
 _HEAD = r"vocab_projector|seq_relationship|qa_outputs"
@@ -75,7 +76,9 @@ class Matrices(Mask):
 def _hidden(params: Mapping[str, Parameter]) -> set[str]:
     """The default choice: all but vectors, tables and output heads."""
     tables = [param for param in params.values() if _is_table(param)]
-    root = min((table.layer[:-1] for table in tables), key=len, default=())
+    levels = zip(*(param.layer[:-1] for param in params.values()), strict=False)
+    shared = itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)
+    root = len(list(shared)) if tables else 0  # how many keys name the model itself
     hidden = {
         path: param
         for path, param in params.items()
@@ -85,7 +88,7 @@ def _hidden(params: Mapping[str, Parameter]) -> set[str]:
 
 
 def _vocabulary_heads(
-    hidden: Mapping[str, Parameter], tables: list[Parameter], root: tuple[str, ...]
+    hidden: Mapping[str, Parameter], tables: list[Parameter], root: int
 ) -> set[str]:
     """Whatever its name, the only matrix outside the blocks with an embedding's shape is a head."""
     by_sizes = collections.defaultdict(list)
@@ -105,7 +108,8 @@ def _classifier(hidden: Mapping[str, Parameter]) -> set[str]:
 
 def _is_vector(param: Parameter) -> bool:
     core = param.shape[param.depth :]
-    if len(core) < 2 or param.is_bias or param.is_gain or _has_word(param, _VECTOR, 0):
+    own = param.keys[max(len(param.layer) - (1 if param.is_kernel or param.bias else 2), 0) :]
+    if len(core) < 2 or param.is_bias or param.is_gain or _has_word(own, _VECTOR):
         return True
     if len(param.shape) == 2 or param.is_kernel or param.bias:
         return False
@@ -114,35 +118,31 @@ def _is_vector(param: Parameter) -> bool:
 
 
 def _is_table(param: Parameter) -> bool:
+    """A list of tables may be most of a model, but has no biases."""
     is_named = param.is_named(_TABLE) and not param.has_key("kernel")
-    return param.is_table or is_named or _has_word(param, _EMBEDDING, 1)
+    keys = param.parts if param.bias else param.keys
+    return param.is_table or is_named or _has_word(keys, _EMBEDDING)
 
 
-def _is_head(param: Parameter, root: tuple[str, ...]) -> bool:
+def _is_head(param: Parameter, root: int) -> bool:
+    is_attention_head = re.search(r"att(n|ention)[^/]*/heads/", "/".join(param.keys))
     return (
-        _has_word(param, _HEAD_WORD, 2)
+        (_has_word(param.parts, _HEAD_WORD) and not is_attention_head)
+        or _has_word(param.layer[-2:-1], "heads")
         or param.is_named(_HEAD)
-        or param.layer[-2:-1] == ("heads",)
         or param.layer[-2:] == ("predictions", "decoder")
         or (param.is_named(_HEAD_OUTSIDE_BLOCKS) and _is_outer_matrix(param, root))
     )
 
 
-def _is_outer_matrix(param: Parameter, root: tuple[str, ...]) -> bool:
-    """The `root` around the embedding is the model, even if it has a digit, as "t5" does."""
-    around = param.layer[len(root) : -1] if param.layer[: len(root)] == root else param.layer[:-1]
-    return len(param.shape) == 2 and not re.search(_BLOCK, "/".join(around))
+def _is_outer_matrix(param: Parameter, root: int) -> bool:
+    """The `root` around the whole model is no block, even if it has a digit, as "t5" does."""
+    return len(param.shape) == 2 and not re.search(_BLOCK, "/".join(param.layer[root:-1]))
 
 
-def _has_word(param: Parameter, words: str, most_matrices: int) -> bool:
-    """Whether a word names the leaf, its layer, or a module of at most so many matrices around it.
-
-    A larger module, such as `Classifier_0` or `embedding_model`, is a network with hidden layers.
-    A list such as `embeddings/3/weight` is not, since it holds no kernels.
-    """
-    own = len(param.layer) - (1 if param.is_kernel or param.bias else 2)
-    names = (k for i, k in enumerate(param.keys) if i >= own or param.company[i] <= most_matrices)
-    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", "/".join(names)))
+def _has_word(keys: tuple[str, ...], words: str) -> bool:
+    names = "/".join(key for key in keys if not re.fullmatch(_NETWORK, key))
+    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", names))
 
 
 def _in_embedding_layers(flat: FlatTree) -> set[str]:
