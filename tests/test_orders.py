@@ -93,6 +93,8 @@ def test_the_stack_shows_the_neighbours_in_order(chain):
         ("climb", (optax.masked(gx.sgd(0.1), A), optax.masked(optax.adam(0.1), lambda _: True))),
         ("grow", (gx.adam(), optax.add_decayed_weights(0.1))),
         ("grow", (gx.adam(), optax.add_decayed_weights(0.1, B))),
+        ("grow", (gx.adam(), optax.add_decayed_weights(optax.linear_schedule(0.0, 0.1, 5)))),
+        ("grow", (gx.adam(), optax.inject_hyperparams(optax.add_decayed_weights)(0.1))),
         ("grow", (gx.adam(), gx.weight_decay(0.1))),
         ("grow", (optax.adam(0.1), gx.l1_penalty(0.1))),
         ("grow", (optax.inject_hyperparams(gx.sgd)(0.1), optax.add_decayed_weights(0.1))),

@@ -51,7 +51,8 @@ class Probe:
 
     def _run(self, ranks: dict[str, int], flat: FlatTree) -> dict[str, Role | None]:
         tree = functools.partial(_tiny, ranks, flat)
-        state = self.tx.init(tree(1))
+        # At step 0, a schedule that warms up from zero would hide what it scales.
+        state = jax.tree.map_with_path(_after_one_step, self.tx.init(tree(1)))
 
         @functools.cache
         def response(grad: float, param: float) -> dict[str, float]:
@@ -72,6 +73,10 @@ class Probe:
             return "penalty" if response(0, 2)[path] > response(0, 1)[path] else None
 
         return {path: role(path) for path in ranks}
+
+
+def _after_one_step(path: Any, x: Any) -> Any:
+    return x + 1 if path[-1:] == (jax.tree_util.GetAttrKey("count"),) else x
 
 
 def _ranks(flat: FlatTree) -> dict[str, int]:

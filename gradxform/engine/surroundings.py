@@ -52,8 +52,14 @@ class Neighbour(NamedTuple):
     def _foreign(self) -> Foreign:
         """The stack does not show the neighbour's `init`, so a tiny state stands in."""
 
+        def tiny(path: Any, x: Any) -> Any:
+            # An injected rate of zero would hide what it scales.
+            is_setting = jax.tree_util.GetAttrKey("hyperparams") in path and not np.ndim(x)
+            value = 0 if not is_setting else 0.5 if isinstance(x, jax.core.Tracer) else x
+            return np.full((1,) * np.ndim(x), value, x.dtype)
+
         def init(_: Any) -> Any:
-            return jax.tree.map(lambda x: np.zeros((1,) * np.ndim(x), x.dtype), self.state)
+            return jax.tree.map_with_path(tiny, self.state)
 
         return Foreign.of(optax.GradientTransformationExtraArgs(init, self.update))
 
