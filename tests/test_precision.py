@@ -213,3 +213,12 @@ def test_a_new_state_every_few_steps_does_not_repeat_the_dither():
     # Independent rounding gives a variance of the spacing times the sum of the steps' sizes.
     assert error.std() < 1.3 * np.sqrt(2**-7 * LR * 2000 * mean(abs(noise)))
     assert abs(error.mean()) < 0.01
+
+
+@pytest.mark.parametrize(
+    "rate", [optax.scale(1e-4), gx.scale_by_learning_rate(1e-4, flip_sign=False)]
+)
+def test_small_steps_uphill_add_up_too(rate):
+    start = jnp.full(4096, 1.5, jnp.bfloat16)
+    new, _ = scan(gx.chain(gx.scale_by_adam(), rate), start, jnp.ones((50, 4096), jnp.bfloat16))
+    assert np.float64(new).mean() - 1.5 == pytest.approx(50e-4, rel=0.1)

@@ -24,7 +24,13 @@ def routes(stage: Stage, flat: FlatTree | None) -> dict[str, Route]:
 
 def stepped(found: dict[str, Route]) -> set[str]:
     """The leaves whose result is a step, or may be one, and no longer a gradient."""
-    return {path for path, route in found.items() if count(route, *_MAY_FLIP)}
+    return {path for path, route in found.items() if count(route, *_MAY_FLIP) or _ascends(route)}
+
+
+def _ascends(route: Route) -> bool:
+    """A direction times a positive rate is a step uphill, as reinforcement learning takes."""
+    roles = [role for role, _ in route]
+    return "direction" in roles and "scale" in roles[roles.index("direction") :]
 
 
 def count(route: Route, *roles: str) -> int:

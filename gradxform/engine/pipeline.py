@@ -49,9 +49,10 @@ class Pipeline(Stage):
 
     def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
         for rule in self.rules:
-            if rule.role in ("learning_rate", "penalty"):
+            role = rule.role or ("direction" if rule.slots else None)
+            if role is not None and role != "record":
                 chosen = paths if flat is None else selected(rule, dict.fromkeys(paths), flat)
-                yield rule.role, type(rule).__name__, set(chosen)
+                yield role, type(rule).__name__, set(chosen)
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, self.state_fields())

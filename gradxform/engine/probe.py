@@ -70,7 +70,9 @@ class Probe:
                 return "learning_rate" if np.signbit(pushed) else "unknown"
             if pushed < pulled:
                 return "learning_rate"
-            return "penalty" if response(0, 2)[path] > response(0, 1)[path] else None
+            if response(0, 2)[path] > response(0, 1)[path]:
+                return "penalty"
+            return "scale" if 0 < pushed < 3 and response(6, 1)[path] == 2 * pushed else None
 
         return {path: role(path) for path in ranks}
 

@@ -110,7 +110,7 @@ class Rule(Settings):
     # bounds on the new slots, or on its result if it has none. 8-bit slots then need one pass.
     monotone: ClassVar[bool] = False
     # A learning rate's `prepare` returns the rate, and a record's the scalar to show in `metrics`.
-    role: ClassVar[Literal["learning_rate", "penalty", "record"] | None] = None
+    role: ClassVar[Literal["learning_rate", "scale", "penalty", "record"] | None] = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

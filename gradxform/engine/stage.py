@@ -22,7 +22,8 @@ with jax.core.eval_context():
 
 # What a stage does to a leaf's gradient. A negation is a bare change of sign, as for ascent.
 # "weights" marks a stage that follows the parameters, and so must make the final step.
-Role = Literal["learning_rate", "negation", "penalty", "weights", "unknown"]
+# A "direction" has slots, and a "scale" multiplies by a positive factor.
+Role = Literal["learning_rate", "negation", "penalty", "weights", "direction", "scale", "unknown"]
 
 
 @dataclasses.dataclass(frozen=True)

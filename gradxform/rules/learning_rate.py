@@ -13,6 +13,7 @@ class Scale(Rule):
     """Multiply by a factor, and keep the sign."""
 
     factor: Rate
+    role = "scale"
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         return self.factor * grad
