@@ -130,6 +130,8 @@ def test_sound_orders(chain, txs, a, b):
         (gx.chain(optax.masked(optax.clip(9.0), A)), gx.sgd(1.0)),
         (gx.chain(optax.masked(optax.sgd(1.0), A)), gx.chain(optax.masked(optax.sgd(1.0), B))),
         (gx.chain(optax.masked(optax.sgd(1.0), A)), optax.masked(optax.sgd(1.0), B)),
+        (optax.masked(gx.sgd(1.0), A), optax.masked(optax.sgd(1.0), B)),
+        (optax.partition({True: gx.sgd(1.0), False: optax.sgd(1.0)}, A),),
         (gx.sgd(1.0), optax.scale(-1), gx.sgd(1.0)),
         (gx.sgd(1.0), gx.chain(optax.contrib.reduce_on_plateau())),
     ],
@@ -143,6 +145,8 @@ def test_lr_scale_applies_once_or_is_refused(txs):
 def test_lr_scale_reaches_optimizers_of_separate_leaves():
     tx = optax.chain(*(optax.masked(gx.sgd(1.0), mask) for mask in (A, B)), optax.scale(2))
     assert_close(first_update(tx, lr_scale=0.1), {"a": -0.2, "b": -0.2})
+    tx = optax.partition({True: gx.sgd(1.0), False: optax.set_to_zero()}, A)
+    assert_close(first_update(tx, lr_scale=0.1), {"a": -0.1, "b": 0})
 
 
 def test_an_average_must_follow_the_final_step():
@@ -247,3 +251,8 @@ def test_flatten_may_not_hide_half_precision():
     assert 1.5 - np.float64(new["a"]).mean() == pytest.approx(1e-3, rel=0.15)
     clip = optax.flatten(gx.clip_by_global_norm(100.0))
     assert_close(clip.update(grads, clip.init(params))[0]["b"], np.ones(2))
+
+
+def test_a_boolean_mask_needs_no_static_args():
+    tx = optax.inject_hyperparams(gx.adamw)(1.0, weight_decay=0.5, mask=True)
+    assert_close(first_update(tx), {"a": -1.5, "b": -1.5}, atol=1e-4)

@@ -70,11 +70,13 @@ class Surroundings(NamedTuple):
     after: tuple[Neighbour, ...] = ()
     injections: Any = None  # the step count of the `inject_hyperparams` that rebuilt the caller
     widens: bool = False  # `optax.flatten` has joined half-precision leaves to wider ones
+    scheduled: tuple[Any, ...] = ()  # what `inject_hyperparams` got from functions that it called
+    beside: tuple[Any, ...] = ()  # the groups of `optax.partition` that hold none of ours
 
     @property
     def matters(self) -> bool:
         """Whether there is anything here for `check_place` to check."""
-        return bool(self.before or self.after or self.altering or self.widens)
+        return bool(self.before or self.after or self.altering or self.widens or self.beside)
 
     @property
     def altering(self) -> list[str]:
@@ -87,6 +89,8 @@ def surroundings() -> Surroundings:
     wrappers: list[str] = []
     before: list[Neighbour] = []
     after: list[Neighbour] = []
+    scheduled: list[Any] = []
+    beside: list[Any] = []
     frame, injections, widens = inspect.currentframe(), None, False
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")
@@ -97,8 +101,14 @@ def surroundings() -> Surroundings:
             continue
         wrappers.append(owner := match[1])
         names = frame.f_locals if match[2] == "update" else {}
+        if owner == "inject_hyperparams":
+            values = frame.f_locals.get("hparams", {})
+            scheduled += [values.get(name) for name in frame.f_locals["sched_hps"]]
         if names and owner == "inject_hyperparams":
             injections = names["state"].count
+        elif names and owner == "partition":
+            states, groups = names["state"].inner_states, names["transforms"].items()
+            beside += [tx for key, tx in groups if not _holds_ours(states[key])]
         elif names and owner == "flatten":
             leaves = float_leaves(FlatTree.of(names["updates"])).values()
             widens |= len({x.dtype for x in leaves}) > 1 and any(map(is_half, leaves))
@@ -110,7 +120,15 @@ def surroundings() -> Surroundings:
             members = [Neighbour(*pair, names["updates"]) for pair in pairs]
             position = len(names["new_state"])
             before, after = members[:position] + before, after + members[position + 1 :]
-    return Surroundings(tuple(wrappers), tuple(before), tuple(after), injections, widens)
+    return Surroundings(
+        tuple(wrappers),
+        tuple(before),
+        tuple(after),
+        injections,
+        widens,
+        tuple(scheduled),
+        tuple(beside),
+    )
 
 
 def check_place(stage: Stage, around: Surroundings, flat: FlatTree, has_lr_scale: bool) -> None:
@@ -120,18 +138,29 @@ def check_place(stage: Stage, around: Surroundings, flat: FlatTree, has_lr_scale
     whole = {p: sum((found.get(p, ()) for found in (*before, own, *after)), ()) for p in floats}
     check_order(whole[path] for path in own if path in whole)
     if has_lr_scale:
-        _check_lr_scale(own, whole, around)
+        _check_lr_scale(own, whole, around, flat)
     _check_result_is_final(stage, own, floats, around)
 
 
-def _check_lr_scale(own: dict[str, Route], whole: dict[str, Route], around: Surroundings) -> None:
+def _check_lr_scale(
+    own: dict[str, Route], whole: dict[str, Route], around: Surroundings, flat: FlatTree
+) -> None:
     """Each gradxform transform in a chain gets the keyword, and scales all of its leaves."""
-    states = [neighbour.state for neighbour in around.before + around.after]
-    is_shared = any(find(states, (State, OptaxState)))
+    others = [n for n in around.before + around.after if not _holds_ours(n.state)]
+    is_shared = len(others) < len(around.before + around.after)
     for path, route in whole.items():
         ours, rates = (count(r, "learning_rate") for r in (own.get(path, ()), route))
         if (rates and not ours) or (is_shared and rates != 1):
             raise ValueError(f"In `optax.chain`, `lr_scale` might not apply exactly once. {_JOIN}")
+    # Under a mask, the leaves of optax's own optimizers are out of our reach.
+    unreached = [r for n in others for path, r in n.routes().items() if path not in whole]
+    unreached += [r for tx in around.beside for r in routes(Foreign.of(tx), flat).values()]
+    if any(count(route, "learning_rate") for route in unreached):
+        raise ValueError(f"`lr_scale` would miss the leaves of an optax optimizer. {_JOIN}")
+
+
+def _holds_ours(state: Any) -> bool:
+    return any(True for _ in find(state, (State, OptaxState)))
 
 
 def _check_result_is_final(

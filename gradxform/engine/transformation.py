@@ -106,7 +106,9 @@ class Update(_Method):
             return
         leaves, structure = jax.tree.flatten(params)
         dtypes = tuple(getattr(leaf, "dtype", None) for leaf in leaves)
-        neighbours = tuple(weakref.ref(n.update) for n in around.before + around.after)
+        neighbours = tuple(
+            weakref.ref(n.update) for n in around.before + around.after + around.beside
+        )
         place = around.wrappers, neighbours, len(around.after), around.widens
         key = place, has_lr_scale, structure, dtypes
         if key not in self._checked:
@@ -211,7 +213,7 @@ def _refuse_injected_masks(arguments: dict[str, Any]) -> None:
     }:
         mask = arguments[name]
         is_flag = isinstance(mask, bool) or (is_array(mask) and np.ndim(mask) == 0)
-        if is_flag and "inject_hyperparams" in surroundings().wrappers:
+        if is_flag and any(mask is value for value in surroundings().scheduled):
             raise TypeError(
                 f"`optax.inject_hyperparams` took the function `{name}` for a schedule. Give it "
                 f"`static_args='{name}'`."
