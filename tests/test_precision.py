@@ -222,3 +222,8 @@ def test_small_steps_uphill_add_up_too(rate):
     start = jnp.full(4096, 1.5, jnp.bfloat16)
     new, _ = scan(gx.chain(gx.scale_by_adam(), rate), start, jnp.ones((50, 4096), jnp.bfloat16))
     assert np.float64(new).mean() - 1.5 == pytest.approx(50e-4, rel=0.1)
+
+
+def test_a_norm_may_be_recorded_after_a_rounded_step_in_optaxs_chain():
+    ones, tx = jnp.ones(4, jnp.bfloat16), optax.chain(gx.sgd(0.5), gx.record_norm())
+    assert gx.metrics(tx.update(ones, tx.init(ones), ones)[1])["grad_norm"] == 1

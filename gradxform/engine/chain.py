@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradxform.engine.order import check_order, count, routes
-from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.pipeline import Pipeline, only_records
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Context, Stage, find
 from gradxform.engine.state import make_state
@@ -36,9 +36,7 @@ class Chain(Stage):
 
     def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         states, active = [], context.active_leaves
-        last = max(
-            n for n, stage in enumerate(self.stages, 1) if n == 1 or not _only_records(stage)
-        )
+        last = max(n for n, stage in enumerate(self.stages, 1) if n == 1 or not only_records(stage))
         for index, (stage, part) in enumerate(self.children(state), 1):
             is_last = context.is_last and index == last
             is_step = context.is_step or _records_a_step(stage, self.stages[: index - 1], context)
@@ -81,10 +79,6 @@ def _records_a_step(stage: Stage, earlier: tuple[Stage, ...], context: Context) 
     return any(
         count(route, "learning_rate") for route in routes(Chain(earlier), context.flat).values()
     )
-
-
-def _only_records(stage: Stage) -> bool:
-    return isinstance(stage, Pipeline) and all(rule.role == "record" for rule in stage.rules)
 
 
 def _has_state(stage: Stage) -> bool:

@@ -14,7 +14,7 @@ import optax
 
 from gradxform.engine.foreign import Foreign, OptaxState
 from gradxform.engine.order import Route, check_order, count, routes, stepped
-from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.pipeline import Pipeline, only_records
 from gradxform.engine.stage import Stage, find
 from gradxform.engine.state import State, is_optimizer_state
 from gradxform.numerics.dtypes import is_half
@@ -43,7 +43,10 @@ class Neighbour(NamedTuple):
         return routes(self._stage(), FlatTree.of(as_arrays(self.tree)))
 
     def untouched(self) -> set[str]:
-        return self._foreign().probe.untouched(FlatTree.of(as_arrays(self.tree)))
+        flat = FlatTree.of(as_arrays(self.tree))
+        if only_records(self._stage()):
+            return set(flat.leaves)
+        return self._foreign().probe.untouched(flat)
 
     def _stage(self) -> Stage:
         stage = getattr(self.update, "stage", None)
