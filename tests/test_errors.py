@@ -25,7 +25,6 @@ PARAMS = tree()
         (lambda: gx.adam(nesterov=0.9), "`nesterov` must be True or False"),
         (lambda: gx.adamw(weight_decay=-1), "`weight_decay`"),
         (lambda: gx.muon(0.1, beta=1), "`beta`"),
-        (lambda: gx.sgd(0.1, nesterov=True), "needs a `momentum`"),
         (lambda: gx.clip_by_global_norm(0), "`max_norm`"),
         (lambda: gx.gradient_noise(0.1, key=0.5), "`key`"),
         (lambda: gx.accumulate(gx.adam(), every=0), "`every`"),

@@ -18,7 +18,7 @@ PARAMS = {"b": np.float32([0.5, -1]), "w": np.float32([[1, -2], [3, 0.5]])}
 GRADS = jax.tree.map(
     lambda x: np.float32(np.random.default_rng(0).normal(size=(4, *x.shape))), PARAMS
 )
-NAMESAKES = sorted(set(gx.__all__) & set(dir(optax)) - {"chain", "global_norm"})
+NAMESAKES = sorted(set(gx.__all__) & set(dir(optax)) - {"chain"})
 DIFFERENT_DEFAULTS = {"decay", "eps", "eps_in_sqrt", "initial_accumulator_value"}
 
 
@@ -46,7 +46,7 @@ def test_a_namesake_takes_all_of_optaxs_keywords(name):
         ("scale_by_lion", {"mode": "smooth", "smooth_beta": 3.0}),
         ("scale_by_lion", {"mode": "refined", "b1": 0.1}),
         ("scale_by_learning_rate", {"flip_sign": False}),
-        ("sgd", {"nesterov": False, "accumulator_dtype": jnp.bfloat16}),
+        ("sgd", {"nesterov": True, "accumulator_dtype": jnp.bfloat16}),
     ],
 )
 def test_a_keyword_means_what_it_does_in_optax(name, settings):

@@ -11,12 +11,15 @@ from gradxform.trees.paths import PyTree, floats_in, is_leaf
 from gradxform.trees.rows import Rows
 
 
-def global_norm(tree: PyTree) -> jax.Array:
+def global_norm(tree: PyTree = None, *, updates: PyTree = None) -> jax.Array:
     """The Euclidean norm over all floating-point leaves of `tree`, in at least float32.
+
+    `updates` is optax's name for the tree.
 
     >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": 4.0}))
     5.0
     """
+    tree = tree if updates is None else updates
     norm = scaled_norm(
         [jnp.asarray(x) for x in floats_in(jax.tree.map(_merged, tree, is_leaf=is_leaf)).values()]
     )
@@ -27,4 +30,5 @@ def _merged(leaf: Any) -> Any:
     """The values of distinct indices. Without the table, none can be told to be out of range."""
     if not isinstance(leaf, Rows):
         return leaf
+    leaf = Rows(leaf.indices, leaf.values)  # `lax.map` may have stacked several
     return rows.merged(leaf.indices, leaf.values, 2**31 - 1)[1]
