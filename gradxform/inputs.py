@@ -23,10 +23,11 @@ def names_in(name: str, tree: Any) -> tuple[Names, ...]:
     found = []
     for keys, leaf in jax.tree.leaves_with_path(tree):
         path = jax.tree_util.keystr(keys)
-        if hasattr(leaf, "columns") and len(leaf.columns) > 1:
-            found.append(Names(path, columns=tuple(leaf.columns)))
-        elif _is_foreign(leaf) and is_text(array := to_numpy(name + path, leaf)):
+        columns = tuple(getattr(leaf, "columns", ()))
+        if len(columns) < 2 and _is_foreign(leaf) and is_text(array := to_numpy(name + path, leaf)):
             found.append(Names(path, classes=tuple(np.unique(array).tolist())))
+        elif columns:
+            found.append(Names(path, columns=columns))
     return tuple(found)
 
 
@@ -41,6 +42,8 @@ def as_arrays(name: str, tree: Any, names: tuple[Names, ...] = ()) -> Any:
         _, columns, classes = by_path.get(path, Names(path))
         if columns and hasattr(leaf, "columns"):
             leaf = _select_columns(name + path, leaf, columns)
+        elif columns and hasattr(leaf, "keys") and set(leaf.keys()) == set(columns):
+            leaf = leaf.loc[list(columns)]  # one row of a frame
         if classes and is_text(labels := to_numpy(name + path, leaf)):
             leaf = _class_numbers(name + path, labels, classes)
         return as_array(name + path, leaf)
@@ -70,6 +73,10 @@ def as_array(name: str, value: Any) -> jax.Array:
 def to_numpy(name: str, value: Any) -> np.ndarray:
     """Return an array of one type. NumPy alone makes objects of a frame's mixed columns."""
     array = np.asarray(value)
+    if np.ma.is_masked(value):
+        array = np.where(np.ma.getmaskarray(value), np.nan, array)
+    if array.dtype == bool and hasattr(value, "columns"):  # or `x.T @ x` would be a logical product
+        return array.astype(np.float32)
     if array.dtype.kind == "S":  # bytes
         return array.astype(str)
     if array.dtype.kind not in "OT":  # objects, or strings of varying length
@@ -88,7 +95,7 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
             f"`{name}` holds strings, but also {array[~is_string][0]!r}. Fill in or drop the "
             "missing labels."
         )
-    array = np.array(array.tolist())
+    array = np.array(array.tolist()).reshape(array.shape)
     try:
         return array.astype(float) if array.dtype == object else array  # None, Decimal, 10**30
     except TypeError as error:

@@ -188,3 +188,19 @@ def test_large_grid_values_are_right_or_refused():
     for values in ([1e39], [1e-60], [2**40, 2**40 + 1], [1, 1 - 1e-9]):
         with pytest.raises(ValueError, match="cannot hold or tell apart"):
             search(values)
+
+
+def test_dummies_are_numbers_a_masked_value_is_nan_and_an_empty_frame_keeps_its_columns():
+    x = as_array("x", pd.get_dummies(LABELS))
+    np.testing.assert_array_equal(x.T @ x, 3 * np.eye(2))
+    np.testing.assert_array_equal(as_array("x", np.ma.masked_equal([1, -9], -9)), [1, np.nan])
+    assert as_array("x", FRAME.iloc[:0]).shape == (0, 3)
+
+
+def test_one_row_and_one_column_are_matched_by_name():
+    def bagged(x):
+        return study.bagging(lambda *_: 0.0, lambda w, x: x[..., 0], (x, ZEROS), members=1, key=0)
+
+    assert bagged(FRAME).predict(FRAME.iloc[:, ::-1].iloc[1]) == 1.5
+    with pytest.raises(ValueError, match="same ones"):
+        bagged(FRAME[["size"]]).predict(FRAME[["rooms"]])
