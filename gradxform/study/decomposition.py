@@ -11,10 +11,12 @@ from gradxform.inputs import as_array
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
 from gradxform.numerics.xla import summable
+from gradxform.study.divergence import all_finite, blame_data, has_diverged, void_if
 from gradxform.study.trees import (
     as_examples,
     as_pair,
     check_predictions,
+    is_traced,
     list_to_array,
     map_in_chunks,
 )
@@ -61,7 +63,8 @@ def bias_variance(
         predict: `predict(model, x)` returns values shaped like `y`.
         sample: `sample(key)` draws a training set. With only one data set to draw from, pass
             `lambda key: study.bootstrap(key, data)`.
-        test: Inputs and their observed targets.
+        test: Inputs and their observed targets. A frame's columns must be in the order that
+            `sample` gives them, since a traced sample has no names.
         repeats: The number of training sets, and so of models.
         key: The seed for `sample` and `learn`.
         truth: The targets without their noise, if known. Nothing else tells noise from bias.
@@ -90,22 +93,35 @@ def bias_variance(
         )
 
     @jax.jit
-    def decompose(key: jax.Array, x: Any, y: jax.Array, truth: jax.Array | None) -> BiasVariance:
-        def train_and_predict(key: jax.Array) -> jax.Array:
+    def decompose(key: jax.Array, x: Any, y: jax.Array, truth: jax.Array | None) -> Any:
+        def train_and_predict(key: jax.Array) -> tuple[jax.Array, jax.Array]:
             sample_key, learn_key = jax.random.split(key)
-            return widen(predict(learn(learn_key, sample(sample_key)), x))
+            model = learn(learn_key, sample(sample_key))
+            prediction = widen(predict(model, x))
+            return prediction, has_diverged(model) | ~all_finite(prediction)
 
-        predictions = map_in_chunks(train_and_predict, jax.random.split(key, repeats), chunk_size)
+        predictions, diverged = map_in_chunks(
+            train_and_predict, jax.random.split(key, repeats), chunk_size
+        )
         check_predictions(predictions.shape[1:], y)
         predictions = summable(predictions)
         variance = predictions.var(0, ddof=1).mean()
         offset = predictions.mean(0) - (y if truth is None else truth)
-        return BiasVariance(
+        parts = BiasVariance(
             # The average of finitely many models still varies, which is no part of the bias.
             bias_squared=jnp.mean(offset**2) - variance / repeats,
             variance=variance,
             noise=None if truth is None else jnp.mean((y - truth) ** 2),
             error=jnp.mean((predictions - y[None]) ** 2),
         )
+        return void_if(diverged.any(), parts), diverged.sum()
 
-    return decompose(as_key(key), x, widen(y), None if truth is None else widen(truth))
+    parts, failures = decompose(as_key(key), x, widen(y), None if truth is None else widen(truth))
+    if not is_traced(parts) and (failures or not all_finite(parts)):
+        blame_data("test", (x, y), "the error is not finite")
+    if not is_traced(parts) and failures:
+        raise ValueError(
+            f"{failures} of {repeats} models diverged. Look for NaN in what `sample` returns, or "
+            "lower the learning rate."
+        )
+    return parts

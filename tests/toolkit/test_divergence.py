@@ -114,3 +114,17 @@ def test_a_search_may_be_a_model_though_one_of_its_settings_diverged():
 def test_a_winner_that_diverges_on_all_the_data_is_refused():
     with pytest.raises(ValueError, match="all the data"):
         search(lambda key, y: jnp.sqrt(50.0 - len(y)), squared, X, {})
+
+
+def test_bias_variance_refuses_models_that_diverged():
+    def decompose(train, test):
+        def sample(key):
+            return study.bootstrap(key, train)
+
+        learn = lambda key, data: data.mean()  # noqa: E731
+        return study.bias_variance(learn, jnp.add, sample, (test, test), repeats=8, key=0)
+
+    with pytest.raises(ValueError, match=r"of 8 models diverged.*`sample`"):
+        decompose(np.array([1.0, np.nan]), np.ones(2))
+    with pytest.raises(ValueError, match=r"`test\[0\]` holds NaN"):
+        decompose(np.ones(2), np.array([1.0, np.nan]))
