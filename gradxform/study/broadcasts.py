@@ -4,24 +4,26 @@ Predictions of shape (n,) and targets of shape (n, 1) broadcast to (n, n). After
 result's shape no longer shows it, so the check reads the loss's jaxpr.
 """
 
-import enum
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
 from gradxform.study.trees import count_examples
 
-ELEMENTWISE = {"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"}
+ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "pow", "max", "min"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"),
+}
 
 
-class Origin(enum.Enum):
-    """How a value that depends on the examples got its shape."""
+class Origin(NamedTuple):
+    """Where a value that depends on the examples comes from."""
 
-    PLAIN = enum.auto()
-    ROW = enum.auto()  # (n,) to (1, n), as broadcasting does
-    COLUMN = enum.auto()  # (n,) to (n, 1), as a pairwise loss does on purpose
+    arrays: frozenset[int]  # the arrays of the batch that reach it
+    was_vector: bool = False  # it got the shape (1, n) or (n, 1) from (n,)
 
 
 def check_broadcasts(losses: Callable[[Any], Any], batch: Any) -> None:
@@ -29,47 +31,51 @@ def check_broadcasts(losses: Callable[[Any], Any], batch: Any) -> None:
     size = count_examples(batch)
     if size > 1:
         jaxpr = jax.make_jaxpr(losses)(batch).jaxpr
-        _follow(jaxpr, [Origin.PLAIN] * len(jaxpr.invars), size)
+        _follow(jaxpr, [Origin(frozenset([i])) for i in range(len(jaxpr.invars))], size)
 
 
 def _follow(jaxpr: Any, inputs: list[Origin | None], size: int) -> list[Origin | None]:
     """Return the origins of a jaxpr's outputs. `None` is a value that the examples do not reach."""
     origins = dict(zip(jaxpr.invars, inputs, strict=True))
-    row, column = (1, size), (size, 1)
 
     def read(variables: Any) -> list[Origin | None]:
         return [None if isinstance(v, core.Literal) else origins.get(v) for v in variables]
 
-    def shape(variable: Any) -> Any:
-        return getattr(variable.aval, "shape", None)
-
     for eqn in jaxpr.eqns:
         sources = read(eqn.invars)
-        if not any(sources):
+        operands = [(_shape(v), x) for v, x in zip(eqn.invars, sources, strict=True) if x]
+        if not operands:
             continue
-        operands = set(zip(map(shape, eqn.invars), sources, strict=True))
-        if eqn.primitive.name in ELEMENTWISE and operands == {
-            (row, Origin.ROW),
-            (column, Origin.PLAIN),
-        }:
-            raise ValueError(
-                f"`loss_fn` broadcasts shapes {(size,)} and {column} to {(size, size)}, so it does "
-                "not compute one loss for each example. Give the predictions and the targets the "
-                "same shape, as with `y.ravel()`. For a pairwise loss, write `a[:, None] - b` "
-                "with vectors `a` and `b`."
-            )
+        if eqn.primitive.name in ELEMENTWISE or eqn.params.get("name") == "_where":
+            _check_operands(operands, size)
         if (called := _called_jaxpr(eqn)) is not None:
             origins.update(zip(eqn.outvars, _follow(called, sources, size), strict=True))
             continue
-        expands = shape(eqn.invars[0]) == (size,)
+        arrays = frozenset[int]().union(*(origin.arrays for _, origin in operands))
+        was_vector = _shape(eqn.invars[0]) == (size,) or any(x.was_vector for _, x in operands)
         for output in eqn.outvars:
-            if shape(output) == row and (expands or Origin.ROW in sources):
-                origins[output] = Origin.ROW
-            elif shape(output) == column and (expands or Origin.COLUMN in sources):
-                origins[output] = Origin.COLUMN
-            else:
-                origins[output] = Origin.PLAIN
+            origins[output] = Origin(
+                arrays, was_vector and _shape(output) in ((1, size), (size, 1))
+            )
     return read(jaxpr.outvars)
+
+
+def _check_operands(operands: list[tuple[Any, Origin]], size: int) -> None:
+    """A pairwise loss, `a[:, None] - b`, is one whose two sides come from the same data."""
+    rows = [x for shape, x in operands if shape == (size,) or (shape == (1, size) and x.was_vector)]
+    columns = [x for shape, x in operands if shape == (size, 1)]
+    for row, column in itertools.product(rows, columns):
+        if not column.was_vector or row.arrays.isdisjoint(column.arrays):
+            raise ValueError(
+                f"`loss_fn` broadcasts shapes {(size,)} and {(size, 1)} to {(size, size)}, so it "
+                "does not compute one loss for each example. Give the predictions and the targets "
+                "the same shape, as with `y.ravel()`. To compare all pairs on purpose, take the "
+                "two sides from `jnp.broadcast_arrays(a[:, None], b)`."
+            )
+
+
+def _shape(variable: Any) -> Any:
+    return getattr(variable.aval, "shape", None)
 
 
 def _called_jaxpr(eqn: Any) -> Any:

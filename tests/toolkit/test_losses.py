@@ -40,6 +40,7 @@ def squared(w, data):
         lambda w, data: squared(w, data).mean(-1),
         lambda w, data: jax.jit(squared)(w, data).mean(0),
         lambda w, data: optax.sigmoid_binary_cross_entropy(w * data[0], data[1]).mean(-1),
+        lambda w, data: jnp.where(data[1] > 0, -w * data[0], w * data[0]).mean(-1),
         lambda w, data: ((w * data[0] > 3) != data[1]).mean(-1),
     ],
 )
@@ -51,6 +52,7 @@ def test_a_loss_that_broadcasts_is_refused(take, data, loss):
 def test_broadcasts_are_found_in_a_mean_in_more_axes_and_in_validation():
     for call in [
         lambda: search(lambda w, data: squared(w, data).mean(), (X, X[:, None])),
+        lambda: search(lambda w, d: (d[0].sum(-1, keepdims=True) - d[1]).mean(), (X[:, None], X)),
         lambda: search(squared, (np.ones((8, 3)), np.ones((8, 1, 3)))),
         lambda: evaluate(
             lambda w, data: squared(w, data).reshape(4, -1).mean(1),
@@ -67,6 +69,8 @@ def test_pairwise_losses_and_outputs_as_many_as_the_examples_are_kept():
         return ((w * x[:, None] - x) ** 2).mean(1)
 
     assert evaluate(pairwise, X, 8) == pytest.approx(((2 * X[:, None] - X) ** 2).mean())
+    all_pairs = lambda w, d: jnp.subtract(*jnp.broadcast_arrays(w * d[0][:, None], d[1])).mean(1)  # noqa: E731
+    assert evaluate(all_pairs, (X, X), 8) == pytest.approx(1.5)
     assert search(lambda w, x: (w * x - x.T).mean(), X[:, None]) == pytest.approx(1.5)
     assert search(lambda w, x: x * jnp.arange(4), X[:, None]) == pytest.approx(1.5 * 1.5)
     assert search(squared, (np.ones((8, 4)), np.zeros((8, 4)))) == 4
