@@ -38,8 +38,6 @@ def sgd(
             momentum, nesterov, accumulator_dtype=accumulator_dtype
         )
         return descend(direction, learning_rate)
-    if nesterov:
-        raise ValueError("`nesterov=True` needs a `momentum`, such as 0.9.")
     return descend(transforms.chain(), learning_rate)
 
 

@@ -11,10 +11,10 @@ from gradxform.trees.paths import PyTree, floats_in, is_leaf
 from gradxform.trees.rows import Rows
 
 
-def global_norm(tree: PyTree = None, *, updates: PyTree = None) -> jax.Array:
-    """The Euclidean norm over all floating-point leaves of `tree`, in at least float32.
+def global_norm(updates: PyTree = None, *, tree: PyTree = None) -> jax.Array:
+    """The Euclidean norm over all floating-point leaves of a tree, in at least float32.
 
-    `updates` is optax's name for the tree.
+    The argument has optax's name, and `tree=` is a synonym.
 
     >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": 4.0}))
     5.0
