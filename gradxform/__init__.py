@@ -11,6 +11,7 @@ from gradxform.directions import (
     scale_by_rms,
 )
 from gradxform.engine.rule import Rule, Slot, Step
+from gradxform.evaluation import eval_params
 from gradxform.flatness import sam, sharpness
 from gradxform.matrix_optimizers import muon, muon_matrices, scale_by_muon, scale_by_soap, soap
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
@@ -44,7 +45,7 @@ from gradxform.trees.norm import global_norm
 from gradxform.trees.rows import Rows
 from gradxform.updates import apply_updates
 from gradxform.wrappers.accumulation import accumulate
-from gradxform.wrappers.averaging import average, eval_params, schedule_free
+from gradxform.wrappers.averaging import average, schedule_free
 from gradxform.wrappers.guard import skip_nonfinite
 from gradxform.wrappers.selection import freeze, groups
 from gradxform.wrappers.storage import compress, offload, shard_state

@@ -1,17 +1,16 @@
 """Weights for evaluation, kept in float32 beside the weights that train."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.rule import Rule, Slot, Slots, Step
+from gradxform.engine.rule import Rule
 from gradxform.engine.settings import holds_functions
 from gradxform.engine.stage import (
     Context,
@@ -35,10 +34,10 @@ from gradxform.numerics.arguments import (
 )
 from gradxform.numerics.dtypes import widen, working_dtype
 from gradxform.numerics.elementwise import nonzero
-from gradxform.numerics.sharding import sharded_like
+from gradxform.rules.averaging import Interpolate, Smooth
 from gradxform.rules.learning_rate import Scale
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, is_hole
+from gradxform.trees.paths import FlatTree, Leaves
 
 _SECOND_SCHEDULE = (
     "`schedule_free` weights its mean by the learning rate, so it would miss a warm-up in another "
@@ -87,45 +86,6 @@ def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
     return ScheduleFree(inner, Pipeline.of(Interpolate(1.0, beta)))
 
 
-def eval_params(state: Any, params: PyTree) -> PyTree:
-    """The weights to evaluate: those of `average` or `schedule_free`, in float32, or `params`.
-
-    It reads the state of `optax.contrib.schedule_free` too.
-
-    >>> gx.eval_params(gx.adam().init(2.0), 2.0)
-    2.0
-    """
-    if any(find(params, (AverageState, ScheduleFreeState))):
-        raise TypeError(
-            "`params` holds optimizer state. The order is `eval_params(state, params)`."
-        )
-    if _holds_bare_average(state):
-        raise TypeError(
-            "This state holds averaged weights as plain dicts. Pass the optimizer's own state: in "
-            "NNX `optimizer.opt_state`, and from a checkpoint one restored into `tx.init(params)`."
-        )
-    flat, weights = FlatTree.of(params), {}
-    for found in find(state, (AverageState, ScheduleFreeState, optax.contrib.ScheduleFreeState)):
-        is_ours = isinstance(found, AverageState | ScheduleFreeState)
-        for path, x in FlatTree.of(found.weights.average if is_ours else found.z).leaves.items():
-            if is_hole(x):
-                continue
-            if path not in flat.leaves or jnp.shape(param := flat.leaves[path]) != x.shape:
-                raise ValueError(
-                    f"The state averages {describe(path)} of shape {x.shape}, which `params` "
-                    "lacks. Pass the parameters that the optimizer trains."
-                )
-            x = _beside(x, param)
-            if is_ours:  # before the first step, weights may have been loaded since `init`
-                count = jax.tree.leaves(found.weights.count)[0]
-                is_new = jnp.expand_dims(count == 0, range(count.ndim, x.ndim))
-                weights[path] = jnp.where(is_new, jnp.astype(param, x.dtype), x)
-            else:
-                theirs = found._replace(z=x, b1=jax.tree.leaves(found.b1)[0])
-                weights[path] = optax.contrib.schedule_free_eval_params(theirs, widen(param))
-    return flat.build(flat.leaves | weights) if weights else params
-
-
 class AverageState(NamedTuple):
     """`mass` is the sum of the weights that the steps so far have in the average."""
 
@@ -141,48 +101,6 @@ class ScheduleFreeState(NamedTuple):
     weight_sum: jax.Array
     weights: Any
     inner: Any
-
-
-class Follow(Rule):
-    """A rule that keeps an average of the weights."""
-
-    share: Scalar  # of this step in the average
-    by_leaf: Any = dataclasses.field(default=None, kw_only=True, repr=False)  # settings, by path
-    needs_params = True
-
-    def for_leaf(self, path: str) -> Self:
-        return self.replace(by_leaf=None, **self.by_leaf.get(path, {}))
-
-
-class Smooth(Follow):
-    """Average the parameters as they will be after this step."""
-
-    slots = {"average": Slot(compress=False)}
-
-    def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
-        slots["average"] += self.share * (param + grad - slots["average"])
-        return grad
-
-
-class Interpolate(Follow):
-    """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
-
-    beta: Scalar
-    spacing: Scalar = 0.0  # of the parameter's dtype, at 1
-    smallest_normal: Scalar = 0.0  # below which that spacing shrinks no further
-    slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
-
-    def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
-        # As in optax, the average takes up any change to the parameters, such as a projection.
-        z, x, is_first = slots["z"], slots["average"], step.count == 0
-        moved = param - (z + self.beta * (x - z))
-        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z) + self.smallest_normal)
-        x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(jnp.asarray(self.beta)))
-        # Weights may have been loaded after `init`, so the first step starts from the parameters.
-        slots["average"] = jnp.where(is_first, param, x)
-        slots["z"] = jnp.where(is_first, slots["average"], z) + grad
-        slots["average"] += self.share * (slots["z"] - slots["average"])
-        return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
 
 class Tracking(Wrapper):
@@ -295,22 +213,9 @@ def _zero(params: Leaves, flat: FlatTree) -> jax.Array:
     return new_counter(params, flat, jnp.finfo(working_dtype(*params.values())).dtype)
 
 
-def _holds_bare_average(state: Any) -> bool:
-    """`nnx.state` and a restore with no template turn the state's named tuples into mappings."""
-    return any(
-        {"count", "average"} <= set(node) or _holds_bare_average(list(node.values()))
-        for node in find(state, Mapping)
-    )
-
-
 def _rates(stage: Stage) -> list[Rule]:
     return [rule for rule in find(stage, Rule) if rule.role == "learning_rate"]
 
 
 def _has_constant_rate(stage: Stage) -> bool:
     return not holds_functions([rule.replace(mask=None) for rule in _rates(stage)])
-
-
-def _beside(x: jax.Array, param: Any) -> jax.Array:
-    """An array of state on the device, and sharded like its parameter."""
-    return sharded_like(jax.device_put(x, jax.memory.Space.Device), param)
