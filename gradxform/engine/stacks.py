@@ -107,7 +107,10 @@ def _in_stacks(run: Callable[..., Arrays], inputs: list[Arrays], limit: int) -> 
         stacks[-1].append(index)
     outputs: dict[int, Arrays] = {}
     for stack in (stack for stacks in kinds.values() for stack in stacks):
-        arrays = jax.tree.map(lambda *xs: jnp.concatenate(xs), *(inputs[i] for i in stack))
+        members = [inputs[index] for index in stack]
+        if members[0][1]:  # or a GPU would hold the stacked slots of every shape at once
+            members = xla.after(outputs, members)
+        arrays = jax.tree.map(lambda *xs: jnp.concatenate(xs), *members)
         result = run(random.name_seed(str(stack[0])), arrays)
         lengths = [len(inputs[index][0]) for index in stack]
         pieces = jax.tree.map(lambda x: lax.split(x, lengths), result)  # noqa: B023

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradxform.engine.rule import Slot
 from gradxform.engine.settings import Settings
-from gradxform.numerics import formats
+from gradxform.numerics import formats, xla
 from gradxform.numerics.dtypes import is_float, is_smaller, sizes, working_dtype
 from gradxform.numerics.formats import Stored
 from gradxform.numerics.sharding import full_like, mesh_of, split, split_spec
@@ -73,7 +73,7 @@ class Storage(Settings):
     def after(self, earlier: Any, slots: Any) -> Any:
         """Keep slots on the host until `earlier` ones are back, or XLA fetches all at once."""
         must_wait = self.on_host and slots and earlier
-        return jax.lax.optimization_barrier((slots, earlier))[0] if must_wait else slots
+        return xla.after(earlier, slots) if must_wait else slots
 
     def put_back(self, stored: Stored) -> Stored:
         """Return an updated slot to where it lives. Its scale follows its data's sharding."""

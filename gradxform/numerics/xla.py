@@ -29,6 +29,11 @@ def materialized(x: T) -> T:
     return lax.optimization_barrier(x)
 
 
+def after(earlier: Any, x: T) -> T:
+    """`x`, once `earlier` is computed. XLA otherwise starts on all that it can, and holds it."""
+    return lax.optimization_barrier((x, earlier))[0]
+
+
 def overwrite(condition: jax.Array, new: T, old: T) -> T:
     """`new if condition else old`, for buffers that are donated and then read again.
 

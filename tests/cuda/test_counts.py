@@ -55,6 +55,10 @@ def test_muon():
     assert ours("muon").waits == 0
 
 
+def test_soaps_stacks_take_turns_with_the_scratch_memory():
+    assert ours("soap").scratch < ours("soap").state
+
+
 def test_replicas_share_muons_products():
     assert 0 < ours("sharded-muon").matmul <= theirs("muon").matmul / 16
 
