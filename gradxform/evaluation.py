@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.stage import (
-    find,
-)
+from gradxform.engine.stage import find
 from gradxform.numerics.dtypes import widen
 from gradxform.numerics.sharding import sharded_like
 from gradxform.trees.paths import FlatTree, PyTree, describe, is_hole

@@ -11,12 +11,7 @@ from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage, find, walk
 from gradxform.engine.transformation import as_stage, transformation
-from gradxform.numerics.arguments import (
-    Scalar,
-    ScalarOrSchedule,
-    check_annotated,
-    check_number,
-)
+from gradxform.numerics.arguments import Scalar, ScalarOrSchedule, check_annotated, check_number
 from gradxform.rules.learning_rate import Scale, ScaleByLearningRate, ScaleLayers
 from gradxform.rules.regularizers import (
     BUILT_IN_METRICS,

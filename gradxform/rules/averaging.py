@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.engine.rule import Rule, Slot, Slots, Step
-from gradxform.numerics.arguments import (
-    Scalar,
-)
+from gradxform.numerics.arguments import Scalar
 from gradxform.numerics.elementwise import nonzero
 
 
