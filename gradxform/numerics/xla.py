@@ -86,7 +86,8 @@ def summable(x: jax.Array) -> jax.Array:
     def reshaped(x: jax.Array) -> jax.Array:
         return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
-    if x.ndim < 2 or spans_devices(x):  # a mesh would all-gather the reshape
+    # JAX 0.12.2 sums rightly, and would write `x` to memory. A mesh would all-gather the reshape.
+    if x.ndim < 2 or jax.__version_info__ >= (0, 12, 2) or spans_devices(x):
         return x
     return lax.platform_dependent(x, cpu=reshaped, default=lambda x: x)
 
