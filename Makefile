@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 STEPS := $(VENV)/examples/bin/python -m benchmarks.steps
-SLOW := $(patsubst %,tests/test_%.py,checkpoints docs meshes nestings placement sparse_grad)
+SLOW := $(patsubst %,tests/test_%.py,checkpoints convert docs meshes nestings placement rows sparse_grad)
 
 .PHONY: demo test test-slow test-cuda lint bench bench-all bench-cuda race
 
@@ -12,7 +12,7 @@ demo: $(VENV)/demo/ready
 test: $(VENV)/test/ready
 	$(<D)/bin/python -m pytest --numprocesses 2 --quiet $(addprefix --ignore=,$(SLOW))
 
-# Meshes, saved checkpoints, random nestings, sparse gradients, the manual and the examples.
+# Meshes, saved and converted states, random nestings, sparse gradients, the manual and the examples.
 test-slow: $(VENV)/test/ready
 	$(<D)/bin/python -m pytest --numprocesses 2 --quiet $(SLOW)
 
