@@ -2,7 +2,6 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 STEPS := $(VENV)/examples/bin/python -m benchmarks.steps
-SLOW := $(patsubst %,tests/test_%.py,checkpoints convert docs meshes nestings placement rows sparse_grad)
 
 .PHONY: demo test test-slow test-cuda lint bench bench-all bench-cuda race
 
@@ -10,11 +9,11 @@ demo: $(VENV)/demo/ready
 	$(<D)/bin/python -m examples.demo
 
 test: $(VENV)/test/ready
-	$(<D)/bin/python -m pytest --numprocesses 2 --quiet $(addprefix --ignore=,$(SLOW))
+	$(<D)/bin/python -m pytest --numprocesses 2 --quiet -m "not slow"
 
 # Meshes, saved and converted states, random nestings, sparse gradients, the manual and the examples.
 test-slow: $(VENV)/test/ready
-	$(<D)/bin/python -m pytest --numprocesses 2 --quiet $(SLOW)
+	$(<D)/bin/python -m pytest --numprocesses 2 --quiet -m slow
 
 # This and bench-cuda compile for H100s and need no GPU. They need Linux and Python 3.12 or newer.
 test-cuda: $(VENV)/cuda/ready
@@ -24,6 +23,7 @@ lint: $(VENV)/test/ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
 	$(<D)/bin/mypy
+	$(<D)/bin/lint-imports
 
 bench: $(VENV)/examples/ready
 	$(STEPS)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 import gradxform as gx
-from gradxform.trees.matrices import Matrices
+from gradxform.matrices.choice import Matrices
 from gradxform.trees.paths import FlatTree
 
 LR = 1e-3

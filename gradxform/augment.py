@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gradxform.inputs import as_array, as_arrays
 from gradxform.numerics.arguments import as_key, check_number
 from gradxform.numerics.dtypes import widen_with_result_dtype
+from gradxform.toolkit.inputs import as_array, as_arrays
 
 __all__ = ["cutmix", "mixup"]
 

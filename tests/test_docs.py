@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, finish, import_nnx, start_python
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = ["gradxform", *(f"gradxform.{m}" for m in ("augment", "layers", "study", "plot"))]
 

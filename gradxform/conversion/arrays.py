@@ -12,9 +12,9 @@ from gradxform.engine.columns import Column
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.stage import Stage
 from gradxform.engine.state import State
-from gradxform.engine.storage import pack_array
-from gradxform.numerics import formats
-from gradxform.numerics.formats import Stored
+from gradxform.storage import formats
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import pack_array
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe
 
 

@@ -9,8 +9,8 @@ from gradxform.conversion import meanings
 from gradxform.conversion.reading import Cell, Entry, Key, Record
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import find
+from gradxform.matrices.choice import Matrices
 from gradxform.trees.masks import near_paths
-from gradxform.trees.matrices import Matrices
 from gradxform.trees.paths import FlatTree, describe
 
 NO_STEP = (

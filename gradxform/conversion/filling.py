@@ -12,10 +12,10 @@ import numpy as np
 from gradxform.conversion import arrays, errors, meanings
 from gradxform.conversion.meanings import TRANSLATIONS, WEIGHTS, WINDOW, meaning
 from gradxform.conversion.reading import TOTALS, Cell, Entry, Record, in_cells, is_disposable, read
-from gradxform.engine.foreign import Foreign
 from gradxform.engine.freezing import Trained
 from gradxform.engine.stage import walk
-from gradxform.engine.transformation import as_stage
+from gradxform.interop.optax_stage import OptaxStage
+from gradxform.interop.transformation import as_stage
 from gradxform.numerics.arguments import check_count
 from gradxform.trees.arrays import as_arrays
 from gradxform.trees.paths import FlatTree, PyTree
@@ -75,7 +75,7 @@ class _Conversion:
         self.restarted: set[str] = set()
         self.idle: list[str] = []  # leaves that have had no gradient, perhaps under `until`
         self.stages: dict[int, Any] = {}  # by the id of their states, outside optax's wrappers
-        if isinstance(stage, Foreign):
+        if isinstance(stage, OptaxStage):
             self.state = in_cells(tx.init(params))
         else:
             omitted = frozenset(self.known - self.trained.first_step.keys())

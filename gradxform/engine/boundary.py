@@ -11,11 +11,11 @@ from gradxform.engine.freezing import Trained
 from gradxform.engine.order import check_order, routes, stepped
 from gradxform.engine.stage import Context, Stage, find, only, walk
 from gradxform.engine.state import State
-from gradxform.engine.storage import Storage
 from gradxform.numerics import random, rows
 from gradxform.numerics.dtypes import is_half
-from gradxform.numerics.rounding import representable_update
 from gradxform.numerics.sharding import gathered, sharded_like
+from gradxform.storage.policy import Storage
+from gradxform.storage.rounding import representable_update
 from gradxform.trees.arrays import all_jax_arrays, as_arrays
 from gradxform.trees.checks import check_gradients, float_leaves
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, is_hole

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.rule import Rule, Slot
+from gradxform.engine.rule import Rule
 from gradxform.engine.stacks import as_matrices, matrix_axes, matrix_shape
-from gradxform.engine.storage import Storage
+from gradxform.matrices.choice import Matrices
 from gradxform.numerics.dtypes import working_dtype
-from gradxform.numerics.formats import Stored
 from gradxform.numerics.sharding import unsharded, without_repeats
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import Storage
+from gradxform.storage.slot import Slot
 from gradxform.trees.boxes import Names, rename_axes
 from gradxform.trees.checks import FRESH_STATE, check_slot
-from gradxform.trees.matrices import Matrices
 from gradxform.trees.paths import FlatTree, Leaves, describe
 
 

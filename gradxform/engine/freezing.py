@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.foreign import CANNOT_DELAY, Foreign
+from gradxform.engine.foreign import CANNOT_DELAY, OptaxState
 from gradxform.engine.stage import Stage, only, walk
 from gradxform.trees.checks import float_leaves
 from gradxform.trees.paths import FlatTree, Leaves
@@ -43,6 +43,6 @@ class Trained(NamedTuple):
     def check_state(self, stage: Stage, flat: FlatTree, state: Any) -> None:
         """Refuse a late start under an optax transformation that has state."""
         for part in walk(stage, flat, state) if self.first_step else ():
-            is_shared = isinstance(part.stage, Foreign) and jax.tree.leaves(part.state.inner)
+            is_shared = isinstance(part.state, OptaxState) and jax.tree.leaves(part.state.inner)
             if is_shared and part.paths & self.first_step.keys():
                 raise TypeError(CANNOT_DELAY)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 
 from gradxform.engine.rowwise import check_rowwise, check_storage
 from gradxform.engine.rule import Rule, Step
-from gradxform.engine.storage import Storage
-from gradxform.numerics import formats, random, rows, xla
+from gradxform.numerics import random, rows, xla
 from gradxform.numerics.dtypes import is_float, working_dtype
 from gradxform.numerics.elementwise import keep_squarable
-from gradxform.numerics.formats import Stored
 from gradxform.numerics.sharding import explicit_sharding, sharded_like, with_spec, without_repeats
+from gradxform.storage import formats
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import Storage
 from gradxform.trees.checks import check_rule_output
 
 StoredSlots = dict[str, Stored]

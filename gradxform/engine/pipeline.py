@@ -15,8 +15,8 @@ from gradxform.engine.rule import Rule
 from gradxform.engine.run import Run, selected
 from gradxform.engine.stage import Context, Role, Stage, new_counter
 from gradxform.engine.state import State, make_state
-from gradxform.engine.storage import Storage
-from gradxform.numerics.formats import Stored
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import Storage
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from gradxform.engine.rule import Rule, Step
-from gradxform.engine.storage import Storage
-from gradxform.numerics.formats import Stored
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import Storage
 
 DENSE_INSTEAD = "Give this table a dense gradient, or other transforms with `groups`."
 

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from gradxform.engine.columns import Column
 from gradxform.engine.leaf import Leaf, StoredSlots, Task, update_leaf
 from gradxform.engine.rule import Rule, Step
-from gradxform.engine.settings import holds_functions
 from gradxform.engine.stacks import matrix_axes, update_stacked
 from gradxform.engine.stage import Context, is_tracing, only
-from gradxform.engine.storage import Storage
 from gradxform.numerics import random
-from gradxform.numerics.formats import Stored
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import Storage
 from gradxform.trees.paths import FlatTree, Leaves, describe
+from gradxform.trees.settings import holds_functions
 
 _update_leaf = jax.jit(update_leaf)  # traces each shape once, however many leaves have it
 

@@ -12,10 +12,10 @@ from jax import lax
 
 from gradxform.engine.leaf import Leaf, LiveSlots, StoredSlots, Task, apply, specialized, widened
 from gradxform.engine.rule import Rule
+from gradxform.matrices.choice import Matrices
+from gradxform.matrices.layouts import Axes
 from gradxform.numerics import random, sharding, xla
 from gradxform.numerics.dtypes import is_smaller
-from gradxform.trees.layouts import Axes
-from gradxform.trees.matrices import Matrices
 from gradxform.trees.paths import FlatTree, describe
 
 # The most elements in one stack. An accelerator gains from any stack, so its limit only bounds the

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from gradxform.engine.settings import Settings
 from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import zero_beside
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves, describe
+from gradxform.trees.settings import Settings
 
 T = TypeVar("T")
 

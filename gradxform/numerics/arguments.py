@@ -122,3 +122,12 @@ def as_key(key: Any) -> jax.Array:
     if isinstance(key, numbers.Integral) or (shape == () and jnp.issubdtype(dtype, jnp.integer)):
         return jax.random.key(key)
     raise TypeError(f"`key` must be an int or one key from `jax.random.key`, but is {key!r}.")
+
+
+def or_default(value: Scalar | None, default: float) -> Scalar:
+    """The value of an argument whose default is written as `None`.
+
+    `optax.inject_hyperparams` keeps each numeric argument in its state. A numeric default for a new
+    argument would therefore stop older saved states from loading.
+    """
+    return default if value is None else value

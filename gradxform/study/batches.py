@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.inputs import Names
 from gradxform.numerics.dtypes import widen
 from gradxform.study.trees import as_examples, count_examples, is_traced, take
+from gradxform.toolkit.inputs import Names
 
 Carry = TypeVar("Carry")
 

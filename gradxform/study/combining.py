@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.inputs import Names, as_arrays, names_in
 from gradxform.numerics.dtypes import widen
 from gradxform.study.divergence import Judged
 from gradxform.study.trees import is_traced
+from gradxform.toolkit.inputs import Names, as_arrays, names_in
 
 Predict = Callable[[Any, Any], jax.Array]
 Combine = Literal["mean", "vote"]

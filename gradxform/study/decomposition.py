@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradxform.inputs import as_array
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
 from gradxform.numerics.xla import summable
@@ -20,6 +19,7 @@ from gradxform.study.trees import (
     list_to_array,
     map_in_chunks,
 )
+from gradxform.toolkit.inputs import as_array
 
 
 class BiasVariance(NamedTuple):

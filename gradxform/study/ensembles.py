@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gradxform.inputs import names_in
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
 from gradxform.study.combining import (
@@ -32,6 +31,7 @@ from gradxform.study.trees import (
     map_in_chunks,
     take,
 )
+from gradxform.toolkit.inputs import names_in
 
 # The error credited to a learner with no mistakes, whose vote would otherwise be infinite.
 LEAST_ERROR = 1e-10

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.evaluation import eval_params
 from gradxform.numerics.dtypes import widen
 from gradxform.study.batches import Examples, fold_batches
 from gradxform.study.broadcasts import check_broadcasts
 from gradxform.study.divergence import has_broken
 from gradxform.study.resampling import shuffle
 from gradxform.study.trees import take
+from gradxform.wrappers.evaluation import eval_params
 
 
 class Run(NamedTuple):

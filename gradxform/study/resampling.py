@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gradxform.inputs import names_in
 from gradxform.numerics.arguments import as_key
 from gradxform.numerics.random import mix
 from gradxform.study.trees import as_examples, is_traced, take
+from gradxform.toolkit.inputs import names_in
 
 
 def bootstrap(key: ArrayLike, data: Any) -> Any:

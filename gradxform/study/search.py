@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gradxform.inputs import names_in, to_numpy
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.numerics.dtypes import widen
 from gradxform.numerics.xla import summable
@@ -19,6 +18,7 @@ from gradxform.study.combining import Ensemble, with_names
 from gradxform.study.divergence import all_finite, blame_data, has_diverged, void_if
 from gradxform.study.resampling import split_folds
 from gradxform.study.trees import as_examples, count_examples, is_traced, map_in_chunks, take
+from gradxform.toolkit.inputs import names_in, to_numpy
 
 
 class Search(NamedTuple):

@@ -11,13 +11,13 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from gradxform.inputs import names_in
 from gradxform.numerics.arguments import as_key, check_count
 from gradxform.stopping import early_stopping
 from gradxform.study.batches import weigh
 from gradxform.study.divergence import Judged, all_finite, blame_data
 from gradxform.study.epochs import Loop, Run
 from gradxform.study.trees import is_traced
+from gradxform.toolkit.inputs import names_in
 
 # A training loss that ends this many times above where it began has diverged, though it is finite.
 BLOW_UP = 1000

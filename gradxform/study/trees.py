@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.inputs import Names, as_arrays, is_text
+from gradxform.toolkit.inputs import Names, as_arrays, is_text
 
 
 def as_examples(name: str, data: Any, names: tuple[Names, ...]) -> tuple[Any, int]:

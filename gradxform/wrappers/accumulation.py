@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.engine.stage import Context, Stage, Wrapper, find, new_counter, zero_unless
-from gradxform.engine.storage import Storage
-from gradxform.engine.transformation import as_stage, transformation
+from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics import xla
 from gradxform.numerics.arguments import check_count
 from gradxform.numerics.dtypes import working_dtype
 from gradxform.numerics.elementwise import nonzero
 from gradxform.numerics.sharding import full_like, sharded_like
+from gradxform.storage.policy import Storage
 from gradxform.trees.boxes import rename_axes
 from gradxform.trees.checks import check_slot, check_state_type
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, is_hole

@@ -11,7 +11,6 @@ import optax
 
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
-from gradxform.engine.settings import holds_functions
 from gradxform.engine.stage import (
     Context,
     Role,
@@ -23,7 +22,7 @@ from gradxform.engine.stage import (
     walk,
     zero_unless,
 )
-from gradxform.engine.transformation import as_stage, transformation
+from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.arguments import (
     Decay,
     Scalar,
@@ -34,10 +33,10 @@ from gradxform.numerics.arguments import (
 )
 from gradxform.numerics.dtypes import widen, working_dtype
 from gradxform.numerics.elementwise import nonzero
-from gradxform.rules.averaging import Interpolate, Smooth
-from gradxform.rules.learning_rate import Scale
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.settings import holds_functions
+from gradxform.wrappers.average_rules import Interpolate, WeightAverage
 
 _SECOND_SCHEDULE = (
     "`schedule_free` weights its mean by the learning rate, so it would miss a warm-up in another "
@@ -60,7 +59,7 @@ def average(tx: Any, decay: ScalarOrSchedule) -> Stage:
     (-6.0, -5.0)
     """
     check_annotated("decay", decay, Decay)
-    return Average(as_stage(tx), Pipeline.of(Smooth(1.0)), decay)
+    return Average(as_stage(tx), Pipeline.of(WeightAverage(1.0)), decay)
 
 
 @transformation
@@ -81,7 +80,8 @@ def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
             "this transform. Use a gradxform optimizer or `gx.scale_by_learning_rate`, and join "
             "it to others with `gx.chain`."
         )
-    if any(callable(rule.factor) for rule in find(inner, Scale)) and _has_constant_rate(inner):
+    scales = [rule.replace(mask=None) for rule in find(inner, Rule) if rule.role == "scale"]
+    if holds_functions(scales) and _has_constant_rate(inner):
         raise TypeError(_SECOND_SCHEDULE)
     return ScheduleFree(inner, Pipeline.of(Interpolate(1.0, beta)))
 

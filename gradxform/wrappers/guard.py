@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from gradxform.engine.stage import Context, Stage, Wrapper, new_counter, zero_unless
-from gradxform.engine.transformation import as_stage, transformation
+from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.norms import scaled_norm
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import FlatTree, Leaves

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.foreign import CANNOT_DELAY, Foreign
+from gradxform.engine.foreign import CANNOT_DELAY
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Context, Part, Stage, Wrapper, only
-from gradxform.engine.transformation import as_stage, transformation
+from gradxform.interop.optax_stage import OptaxStage
+from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.arguments import check_count
 from gradxform.trees.checks import FRESH_STATE
 from gradxform.trees.masks import Difference, Mask, Partition, as_mask, near_paths
@@ -65,7 +66,7 @@ def freeze(
     inner = Pipeline.of() if tx is None else as_stage(tx)
     if until is not None:
         check_count("until", until, minimum=0)
-        if isinstance(inner, Foreign):
+        if isinstance(inner, OptaxStage):
             raise TypeError(CANNOT_DELAY)
     chosen = Difference(as_mask(masks[0]) if masks else None, as_mask(except_for))
     return Freeze(inner, chosen, None if until is None else int(until))

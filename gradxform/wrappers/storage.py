@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from gradxform.engine.foreign import CANNOT_COMPRESS, Foreign
 from gradxform.engine.stage import Stage
-from gradxform.engine.storage import Storage
-from gradxform.engine.transformation import as_stage, transformation
+from gradxform.interop.optax_stage import CANNOT_COMPRESS, OptaxStage
+from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.arguments import check_count
+from gradxform.storage.policy import Storage
 
 
 @transformation
@@ -23,7 +23,7 @@ def compress(tx: Any, bits: int) -> Stage:
     check_count("bits", bits)
     if bits not in (8, 16):
         raise ValueError(f"`bits` must be 16 or 8, but is {bits}.")
-    if isinstance(as_stage(tx), Foreign):
+    if isinstance(as_stage(tx), OptaxStage):
         raise TypeError(CANNOT_COMPRESS)
     return _stored(tx, bits=int(bits))
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gradxform.flatness import sam, sharpness
+from gradxform.toolkit.flatness import sam, sharpness
 
 
 def test_sharpness_of_quadratics_with_known_spectra():

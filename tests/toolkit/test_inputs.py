@@ -9,7 +9,7 @@ import pytest
 
 import gradxform as gx
 from gradxform import augment, layers, study
-from gradxform.inputs import as_array
+from gradxform.toolkit.inputs import as_array
 
 FRAME = pd.DataFrame(
     {"size": [0.5, 1.5] * 3, "open": [True, False] * 3, "rooms": pd.array([1, 2] * 3, "Int64")}

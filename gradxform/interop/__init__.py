@@ -1,0 +1,1 @@
+"""Working with optax: its transforms inside ours, and ours inside its wrappers."""

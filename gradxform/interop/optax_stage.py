@@ -1,0 +1,235 @@
+"""Running an optax transformation as a stage."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradxform.engine.foreign import OptaxState
+from gradxform.engine.stage import Context, Role, Stage, find, new_counter, only
+from gradxform.engine.state import is_optimizer_state
+from gradxform.interop.trial import Probe
+from gradxform.numerics.dtypes import is_float, widen
+from gradxform.numerics.sharding import explicit_sharding, full_like, sharded_like, with_auto_axis
+from gradxform.numerics.xla import run_if
+from gradxform.storage.policy import Storage
+from gradxform.trees.boxes import rename_axes, restore_names
+from gradxform.trees.checks import check_state_type
+from gradxform.trees.paths import FlatTree, Leaves, is_leaf
+from gradxform.trees.settings import holds_functions
+
+CANNOT_COMPRESS = (
+    "`compress` cannot store the state of an optax transformation. Compress only the gradxform "
+    "part, as in `gx.chain(optax.ema(0.9), gx.compress(gx.adam(), bits=8))`."
+)
+_CANNOT_SKIP_ON_HOST = (
+    "A step inside an optax transformation cannot be skipped while its slots are on the host. Put "
+    "`offload` around the whole optimizer, or join the parts with `gx.chain`."
+)
+
+
+class OptaxStage(Stage):
+    """An optax transformation. It sees the user's tree in at least float32, with `None` holes."""
+
+    tx: Any
+    probe: Probe
+    storage: Storage
+
+    @classmethod
+    def of(cls, tx: Any) -> "OptaxStage":
+        return cls(optax.with_extra_args_support(tx), Probe(tx), Storage())
+
+    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
+        roles = {"": "unknown"} if flat is None else self.probe.roles(paths, flat)
+        for role in set(roles.values()) - {None}:
+            yield role, "An optax transformation", {p for p in roles if roles[p] == role}  # type: ignore[misc]
+
+    def calls(self, state: Any) -> jax.Array:
+        check_state_type(state, OptaxState._fields)
+        return state.steps
+
+    def steps(self, state: Any) -> jax.Array:
+        return _real_steps(self.calls(state), state.inner)
+
+    def init(self, params: Leaves, flat: FlatTree) -> OptaxState:
+        state = self.tx.init(_tree(params, flat))
+        if self.storage.bits < 32 and any(map(jnp.ndim, _slot_leaves(state, flat).values())):
+            raise TypeError(CANNOT_COMPRESS)
+        return OptaxState(new_counter(params, flat), self.place(state, params, flat))
+
+    def place(self, state: Any, params: Leaves, flat: FlatTree) -> Any:
+        """Shard a new state like the parameters, as a jitted `init` of optax's does not."""
+
+        def place_leaf(path: str, x: Any) -> Any:
+            if not is_float(x) or _is_on_host(x):
+                return x
+            is_like = path in params and params[path].shape == x.shape and not explicit_sharding(x)
+            x = full_like(params[path], x) if is_like else x
+            return self.storage.send(self.storage.split(x))
+
+        def place_slot(slot: Any) -> Any:
+            if not _is_slot(flat, slot):
+                return slot
+            leaves = {path: place_leaf(path, x) for path, x in _by_path(slot, flat).items()}
+            return rename_axes(flat.build(leaves), lambda p, n: self.storage.names(leaves[p], n))
+
+        def place_scalar(x: Any) -> Any:
+            is_scalar = isinstance(x, jax.Array) and not x.ndim
+            is_number = is_scalar and jnp.issubdtype(x.dtype, jnp.number)
+            return full_like(new_counter(params, flat), x) if is_number else x
+
+        state = jax.tree.map(place_scalar, state)  # a count off the mesh makes the step trace twice
+        return jax.tree.map(place_slot, state, is_leaf=functools.partial(_is_slot, flat))
+
+    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, OptaxState]:
+        context.require_dense(grads, "An optax transformation")
+        count, flat = self.calls(state), context.flat
+        # optax maps over slots and gradients together, so their boxes must have the same names.
+        old = restore_names(state.inner, flat) if self.storage.axis else state.inner
+        old = _map_slots(self.storage.fetch, old, flat)
+        slots = _slot_leaves(old, flat)
+        grads, context = _with_open_windows(grads, old, context)
+        has_holes = flat.leaves.keys() != grads.keys()
+        # optax needs a gradient for every leaf that it has slots for.
+        known = slots if context.params is None else context.params
+        filled = grads | {p: jnp.zeros_like(x) for p, x in known.items() if p not in grads}
+        params = None if context.params is None else _tree(_beside(context.params, slots), flat)
+        extras = _narrow_extras(context, filled) if has_holes else context.extras
+
+        def step(carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            def update(carry: tuple[Any, Any], params: Any, extras: Any) -> Any:
+                return self.tx.update(*carry, params, **extras)
+
+            # A line search's function holds arrays whose types name the explicit axis.
+            axis = None if holds_functions(dict(extras)) else self.storage.axis
+            return with_auto_axis(update, axis, like=carry)(carry, params, extras)
+
+        carry = _tree(_beside(filled, slots), flat), old
+        if context.active is None or not jax.tree.leaves(old):
+            updates, inner = step(carry)
+        elif any(map(_is_on_host, slots.values())):
+            raise TypeError(_CANNOT_SKIP_ON_HOST)
+        else:
+            updates, inner = run_if(context.active, step, carry)
+        if has_holes or context.active_leaves:
+            inner = _keep_idle_slots(inner, old, grads, context)
+        if context.lr_scale is not None:
+            inner = _scale_reported_rates(inner, old, context.lr_scale)
+        updates = only(FlatTree.of(updates).leaves, grads)
+        for path in context.active_leaves.keys() & updates.keys():
+            updates[path] = jnp.where(context.active_leaves[path], updates[path], 0)
+        steps = context.commit(optax.safe_increment(count), count)
+        inner = _map_slots(lambda x: self.storage.send(self.storage.share(x)), inner, flat)
+        if self.storage.axis:
+            inner = jax.tree.unflatten(jax.tree.structure(state.inner), jax.tree.leaves(inner))
+        return context.scaled(updates), OptaxState(steps, inner)
+
+
+def _is_on_host(x: jax.Array) -> bool:
+    return jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def _real_steps(calls: jax.Array, state: Any) -> jax.Array:
+    """`calls`, less those that a wrapper around all leaves accumulated or skipped."""
+    some_leaves = optax.MaskedState, optax.PartitionState
+    for node in find(state, (optax.MultiStepsState, optax.ApplyIfFiniteState, *some_leaves)):
+        if isinstance(node, optax.MultiStepsState):
+            return _real_steps(node.gradient_step, node.inner_opt_state)
+        if isinstance(node, optax.ApplyIfFiniteState):
+            return _real_steps(calls - node.total_notfinite, node.inner_state)
+    return calls
+
+
+def _with_open_windows(grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Context]:
+    """A leaf with no gradient takes part if `optax.MultiSteps` holds an earlier one for it."""
+    grads, active = dict(grads), dict(context.active_leaves)
+    means = [window.acc_grads for window in find(state, optax.MultiStepsState)]
+    for path, mean in _slot_leaves(means, context.flat).items():
+        if path in active or path not in grads:
+            active[path] = active.get(path, False) | jnp.any(mean != 0)
+            grads.setdefault(path, jnp.zeros_like(mean))
+    return grads, context.replace(active_leaves=active)
+
+
+def _beside(leaves: Leaves, slots: Leaves) -> Leaves:
+    """Gradients or parameters sharded like their slots, where an explicit mesh splits those."""
+    split = {p: x for p, x in slots.items() if p in leaves and explicit_sharding(x)}
+    return leaves | {
+        p: sharded_like(leaves[p], x) for p, x in split.items() if x.shape == leaves[p].shape
+    }
+
+
+def _map_slots(function: Any, state: Any, flat: FlatTree) -> Any:
+    def visit(node: Any) -> Any:
+        if not _is_slot(flat, node):
+            return node
+        return jax.tree.map(lambda x: function(x) if is_float(x) else x, node)
+
+    return jax.tree.map(visit, state, is_leaf=functools.partial(_is_slot, flat))
+
+
+def _tree(leaves: Leaves, flat: FlatTree) -> Any:
+    return flat.build({path: widen(leaf) for path, leaf in leaves.items()})
+
+
+def _narrow_extras(context: Context, paths: Leaves) -> dict[str, Any]:
+    """Show a line search only its own leaves, and its function the whole tree."""
+    flat, extras = context.flat, dict(context.extras)
+    if "grad" in extras:
+        extras["grad"] = _tree(only(FlatTree.of(extras["grad"]).leaves, paths), flat)
+    if "value_fn" in extras:
+
+        @functools.wraps(extras["value_fn"])
+        def value_fn(part: Any, **kwargs: Any) -> Any:
+            whole = flat.build(flat.leaves | only(FlatTree.of(part).leaves, paths))
+            return context.extras["value_fn"](whole, **kwargs)
+
+        extras["value_fn"] = value_fn
+    return extras
+
+
+def _is_slot(flat: FlatTree, node: Any) -> bool:
+    """Tell a part of an optax state that is shaped like the parameters."""
+    shape: Any = jax.tree.structure(node, is_leaf)
+    return shape == flat.structure
+
+
+def _by_path(slot: Any, flat: FlatTree) -> dict[str, Any]:
+    return dict(zip(flat.leaves, flat.structure.flatten_up_to(slot), strict=True))
+
+
+def _slot_leaves(state: Any, flat: FlatTree) -> Leaves:
+    is_slot = functools.partial(_is_slot, flat)
+    slots = [_by_path(slot, flat) for slot in jax.tree.leaves(state, is_slot) if is_slot(slot)]
+    return {path: leaf for slot in slots for path, leaf in slot.items() if is_float(leaf)}
+
+
+def _keep_idle_slots(new: Any, old: Any, grads: Leaves, context: Context) -> Any:
+    """Restore the slots of the leaves that had no gradient."""
+    flat, is_slot = context.flat, functools.partial(_is_slot, context.flat)
+
+    def keep(old: Any, new: Any) -> Any:
+        if not is_slot(old):
+            return new
+        before, after = _by_path(old, flat), _by_path(new, flat)
+        for path, active in context.active_leaves.items():
+            choose = functools.partial(jnp.where, active)
+            after[path] = jax.tree.map(choose, after[path], before[path])
+        return flat.build(before | only(after, grads))
+
+    return jax.tree.map(keep, old, new, is_leaf=is_slot)
+
+
+def _scale_reported_rates(new: Any, old: Any, lr_scale: Any) -> Any:
+    """Correct the rates in `metrics`: optax's wrappers hide `lr_scale` from what they hold."""
+
+    def scale(new: Any, old: Any) -> Any:
+        if not is_optimizer_state(new):
+            return new
+        factor = jnp.where(new.count == old.count, 1, lr_scale).astype(jnp.float32)
+        return new._replace(last_learning_rate=factor * new.last_learning_rate)
+
+    return jax.tree.map(scale, new, old, is_leaf=is_optimizer_state)

@@ -1,0 +1,71 @@
+"""Clipping and recording the norm over all leaves."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradxform.engine.rule import Gradients, Rule, Slots, Step
+from gradxform.interop.transformation import transformation
+from gradxform.numerics.arguments import Limit, Scalar
+from gradxform.numerics.norms import scaled_norm
+from gradxform.wrappers.metrics import BUILT_IN_METRICS
+
+
+class ClipByGlobalNorm(Rule):
+    """Multiply by `min(1, max_norm / ‖grads‖)`, in two factors whose product may underflow."""
+
+    max_norm: Limit
+    monotone = True
+
+    def prepare(self, count: Array, grads: Gradients) -> tuple[Array, Array]:
+        norm, scale = scaled_norm(grads())
+        within = norm <= self.max_norm * scale
+        ratio = self.max_norm / jnp.where(within, 1, norm)
+        return jnp.where(within, 1, scale), jnp.where(within, 1, ratio)
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        scale, ratio = step.shared
+        return grad * scale * ratio
+
+
+class RecordNorm(Rule):
+    """Change nothing, and report the norm over all leaves."""
+
+    name: str
+    role = "record"
+    monotone = True
+
+    def prepare(self, count: Array, grads: Gradients) -> Array:
+        norm, scale = scaled_norm(grads())
+        return norm / scale
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return grad
+
+
+@transformation
+def clip_by_global_norm(max_norm: Scalar) -> Rule:
+    """Shrink all gradients by one factor, so that their joint norm is at most `max_norm`.
+
+    >>> tx, grad = gx.clip_by_global_norm(5.0), jnp.array([3e19, 4e19])
+    >>> tx.update(grad, tx.init(grad))[0].round(4)
+    Array([3., 4.], dtype=float32)
+    """
+    return ClipByGlobalNorm(max_norm)
+
+
+@transformation
+def record_norm(name: str = "grad_norm") -> Rule:
+    """Change nothing, and give `metrics` the global norm of what passes, under `name`.
+
+    Just before a clip, it shares the clip's pass over the gradients.
+
+    >>> tx = gx.chain(gx.record_norm(), gx.sgd(0.5), gx.record_norm("update_norm"))
+    >>> report = gx.metrics(tx.update([3.0, 4.0], tx.init([0.0, 0.0]))[1])
+    >>> float(report["grad_norm"]), float(report["update_norm"])
+    (5.0, 2.5)
+    """
+    if not isinstance(name, str) or name in BUILT_IN_METRICS:
+        raise ValueError(f"`name` must be a string that `metrics` does not use, but is {name!r}.")
+    return RecordNorm(name)

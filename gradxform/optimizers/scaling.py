@@ -1,0 +1,105 @@
+"""Learning rates and other factors, which set the size of a step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradxform.engine.rule import Gradients, Rule, Slots, Step
+from gradxform.interop.transformation import Transformation, transformation
+from gradxform.numerics.arguments import (
+    Rate,
+    ScalarOrSchedule,
+    check_annotated,
+    check_number,
+)
+from gradxform.trees.masks import FirstMatch, Partition
+from gradxform.wrappers.chain import chain
+
+
+class Scale(Rule):
+    """Multiply by a factor, and keep the sign."""
+
+    factor: Rate
+    role = "scale"
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return self.factor * grad
+
+
+class ScaleLayers(Rule):
+    """Multiply each of a stack of layers by its own factor."""
+
+    factors: Array
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        if self.factors.shape != grad.shape[:1]:
+            raise ValueError(
+                f"The factors have shape {self.factors.shape}, but the leaf {grad.shape}. Give "
+                "one number, or one for each index of its first axis."
+            )
+        return jnp.expand_dims(self.factors, range(1, grad.ndim)).astype(grad.dtype) * grad
+
+
+class ScaleByLearningRate(Rule):
+    """Go downhill."""
+
+    learning_rate: Rate
+    role = "learning_rate"
+
+    def prepare(self, count: Array, grads: Gradients) -> Any:
+        return self.learning_rate
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return -step.shared * grad
+
+
+@transformation
+def scale_by_learning_rate(
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> Any:
+    """Multiply by `-learning_rate`, a number or a function of the step counted from 0.
+
+    With `flip_sign=False` it keeps the sign, and with no rate it does nothing.
+
+    >>> tx = gx.scale_by_learning_rate(optax.linear_schedule(0.5, 0.0, 100))
+    >>> float(tx.update(2.0, tx.init(0.0))[0])
+    -1.0
+    """
+    check_annotated("flip_sign", flip_sign, bool)
+    if learning_rate is None:
+        return chain()
+    return (ScaleByLearningRate if flip_sign else Scale)(learning_rate)
+
+
+@transformation
+def scale_by_path(factors: Mapping[Any, Any]) -> Any:
+    """Multiply each leaf by the factor of the first pattern that matches it, if any does.
+
+    A factor is a number, a schedule, or a vector that runs along the leaf's first axis, for scanned
+    layers. For layer-wise learning rates, put this after the optimizer.
+
+    >>> tx = gx.chain(gx.sgd(1.0), gx.scale_by_path({"layers": [0.25, 0.5]}))
+    >>> ones = {"head": 1.0, "layers": jnp.ones(2)}
+    >>> jax.tree.map(lambda x: x.tolist(), tx.update(ones, tx.init(ones))[0])
+    {'head': -1.0, 'layers': [-0.25, -0.5]}
+    """
+    partition, rules = Partition.of(factors), []
+    for index, factor in enumerate(factors.values()):
+        mask = FirstMatch(partition, index)
+        is_vector = isinstance(factor, list | tuple) or getattr(factor, "ndim", 0) > 0
+        if is_vector and not isinstance(factor, jax.core.Tracer):
+            for each in factor:
+                check_number("factor", each, "[0, inf)")
+        rules.append(
+            ScaleLayers(jnp.asarray(factor), mask=mask) if is_vector else Scale(factor, mask=mask)
+        )
+    return chain(*rules)
+
+
+def descend(direction: Transformation, learning_rate: ScalarOrSchedule) -> Transformation:
+    """A direction, then the learning rate."""
+    check_annotated("learning_rate", learning_rate, Rate)
+    return chain(direction, scale_by_learning_rate(learning_rate))

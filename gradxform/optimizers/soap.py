@@ -1,0 +1,247 @@
+"""SOAP: preconditioning a matrix's gradient in the eigenbases of two running factors.
+
+The momentum and the factors are kept in those bases, so a factor's diagonal holds its eigenvalues
+and a step needs only six matrix products. An axis too long for a factor keeps only that diagonal.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradxform.engine.rule import Rule, Slots, Step
+from gradxform.interop.transformation import transformation
+from gradxform.matrices.choice import Matrices
+from gradxform.numerics.arguments import (
+    Decay,
+    Positive,
+    Scalar,
+    ScalarOrSchedule,
+    check_annotated,
+    check_count,
+    check_number,
+)
+from gradxform.numerics.elementwise import abs_sq, clamp, nonzero, safe_sqrt
+from gradxform.numerics.linalg import (
+    adjoint,
+    diagonal,
+    eigenvectors,
+    identity_like,
+    orthonormal,
+    unit_rms,
+)
+from gradxform.numerics.xla import run_if
+from gradxform.optimizers.adam import ScaleByAdam
+from gradxform.optimizers.regularizers import decayed
+from gradxform.optimizers.scaling import descend
+from gradxform.storage.slot import Slot
+from gradxform.wrappers.chain import chain
+
+SIDES = {"left": -2, "right": -1}  # each factor, and its axis of the matrix
+
+
+# Chosen by `benchmarks/race`. A power of 0.5 would whiten the gradient exactly.
+POWER, DAMPING = 0.75, 0.03
+
+
+class InEigenbases(Rule):
+    """What both forms of SOAP share: the factors, their bases, and the refresh."""
+
+    b1: Decay
+    b2: Decay
+    eps: Positive
+    refresh_every: Any
+    max_factor_size: int
+    stacked = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        slots = {"rotated_mu": Slot()}
+        for side, axis in SIDES.items():
+            slots[side] = Slot(axes=(..., axis, axis), compress=False)
+            slots[f"{side}_basis"] = slots[side].replace(initial=identity_like)
+        return slots
+
+    def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        slots = self.slots
+        for side, axis in SIDES.items():
+            if shape[axis] > self.max_factor_size:
+                slots[side] = Slot(nonnegative=True, axes=(..., axis), compress=False)
+                del slots[f"{side}_basis"]
+        return slots
+
+    def accumulate(self, slots: Slots, left: Array, right: Array) -> None:
+        """`L = b2 L + (1 - b2) A Aᵀ` and `R = b2 R + (1 - b2) Bᵀ B`, given `A` and `B`."""
+        for side, x in ("left", left), ("right", adjoint(right)):
+            gram = x @ adjoint(x) if f"{side}_basis" in slots else abs_sq(x).sum(-1)
+            slots[side] = self.b2 * slots[side] + (1 - self.b2) * gram
+
+    def refresh(self, slots: Slots, due: Array, find: Callable[[Array], Array]) -> None:
+        """If `due`, turn each basis by the rotation `find(factor)`, with all that is held in it."""
+
+        def rebase(old: dict[str, Array]) -> dict[str, Array]:
+            new, turns = dict(old), {}
+            for side in SIDES:
+                if (name := f"{side}_basis") in old:
+                    factor, mean = old[side], diagonal(old[side]).mean(-1)[:, None, None]
+                    turns[name] = turn = find(factor / nonzero(mean).astype(factor.dtype))
+                    # Rounding errors add up in a basis, so TF32 would soon make it skew.
+                    new[name] = jnp.matmul(old[name], turn, precision="highest")
+                    new[side] = adjoint(turn) @ factor @ turn
+            return new | {"rotated_mu": rotate(old["rotated_mu"], turns)}
+
+        slots.update(run_if(due, rebase, dict(slots)))
+
+
+class Soap(InEigenbases):
+    """Divide Nesterov momentum by a power of both factors' eigenvalues, and set its size.
+
+    Each factor sees the gradient whitened by the other, as in KL-Shampoo (Lin et al., 2025).
+    """
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        # Refreshing first lets XLA update the factors in place, in the kernel that stores them.
+        self.refresh(slots, (step.count - 1) % self.refresh_every == 0, _sorted_power_iteration)
+        g = rotate(unit_rms(grad, self.eps), slots)
+        rows, columns = _eigenvalues(slots, g.dtype)
+        self.accumulate(slots, g * lax.rsqrt(columns), g * lax.rsqrt(rows))
+        slots["rotated_mu"] = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
+        ahead = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
+        rows, columns = _eigenvalues(slots, g.dtype)
+        direction = rotate_back(unit_rms(ahead * rows**-POWER * columns**-POWER, self.eps), slots)
+        # Gradients below `eps` leave the momentum far below 1, and `unit_rms` would undo that.
+        fade = jnp.minimum(100 * jnp.abs(ahead).max((-2, -1), keepdims=True), 1)
+        return 0.2 * fade.astype(g.dtype) * direction  # the size of an AdamW step
+
+
+class PaperSoap(InEigenbases):
+    """Adam in the eigenbases, as Vyas et al. (2024) give it."""
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return super().slots | {"rotated_nu": Slot(nonnegative=True)}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        def find(factor: Array) -> Array:
+            return lax.cond(step.count == 0, eigenvectors, orthonormal, factor)
+
+        b1, b2, t = self.b1, self.b2, step.count + 1.0
+        grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # a factor sums its squares
+        g = rotate(grad, slots)
+        self.accumulate(slots, g, g)
+        slots["rotated_mu"] = b1 * slots["rotated_mu"] + (1 - b1) * g
+        self.refresh(slots, step.count % self.refresh_every == 0, find)
+        slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(rotate(grad, slots))
+        m_hat, v_hat = slots["rotated_mu"] / (1 - b1**t), slots["rotated_nu"] / (1 - b2**t)
+        # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero. The
+        # first step's rotated gradient is diagonal but for the far larger errors of `eigh`.
+        spacing = jnp.finfo(v_hat.dtype).eps
+        noise = jnp.where(step.count == 0, 8 * spacing**0.5, spacing) * jnp.abs(m_hat).max(
+            (-2, -1), keepdims=True
+        )
+        return rotate_back(m_hat / (jnp.maximum(safe_sqrt(v_hat), noise) + self.eps), slots)
+
+
+@transformation
+def scale_by_soap(
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.9,
+    eps: Scalar = 1e-8,
+    *,
+    matrices: Any = None,
+    axes: Mapping[Any, Any] | None = None,
+    adam_b2: ScalarOrSchedule = 0.95,
+    refresh_every: int = 10,
+    max_factor_size: int | None = None,
+    paper: bool = False,
+) -> Any:
+    """The direction of `soap`, without weight decay or the learning rate.
+
+    >>> tx, grad = gx.scale_by_soap(), 50 * jnp.eye(4)
+    >>> round(float(jnp.sqrt(jnp.mean(tx.update(grad, tx.init(grad))[0] ** 2))), 3)
+    0.2
+    """
+    check_annotated("adam_b2", adam_b2, Decay)
+    check_annotated("paper", paper, bool)
+    check_number("refresh_every", refresh_every, "[1, inf)")
+    longest = 4096 if max_factor_size is None else max_factor_size
+    check_count("max_factor_size", longest, minimum=0)
+    hidden = Matrices.of(matrices, axes)
+    return chain(
+        (PaperSoap if paper else Soap)(b1, b2, eps, refresh_every, longest, mask=hidden),
+        ScaleByAdam(b1, adam_b2, eps, nesterov=not paper, mask=hidden.others()),
+    )
+
+
+@transformation
+def soap(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.9,
+    eps: Scalar = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: Any = None,
+    matrices: Any = None,
+    axes: Mapping[Any, Any] | None = None,
+    adam_b2: ScalarOrSchedule = 0.95,
+    refresh_every: int = 10,
+    max_factor_size: int | None = None,
+    paper: bool = False,
+) -> Any:
+    """SOAP (Vyas et al., 2024) for hidden matrices and AdamW for the rest, at one learning rate.
+
+    A matrix keeps running means of `G Gᵀ` and `Gᵀ G`, with decay `b2`, and finds their eigenbases
+    every `refresh_every` steps. In those bases it divides its Nesterov momentum by a power of the
+    eigenvalues, and scales the result to the size of an AdamW step. With `paper=True` it runs Adam
+    in those bases instead. An axis longer than `max_factor_size`, by default 4,096, is not rotated.
+    `mask`, `matrices` and `axes` are as in `muon`.
+
+    >>> state = gx.soap(1e-3).init({"kernel": jnp.ones((8, 5000))})
+    >>> state.left_basis["kernel"].shape, state.right_basis["kernel"]
+    ((1, 8, 8), None)
+    """
+    direction = scale_by_soap(
+        b1,
+        b2,
+        eps,
+        matrices=matrices,
+        axes=axes,
+        adam_b2=adam_b2,
+        refresh_every=refresh_every,
+        max_factor_size=max_factor_size,
+        paper=paper,
+    )
+    return descend(decayed(direction, weight_decay, mask), learning_rate)
+
+
+def rotate(x: Array, bases: Slots) -> Array:
+    """`QLᵀ x QR`."""
+    x = adjoint(bases["left_basis"]) @ x if "left_basis" in bases else x
+    return x @ bases["right_basis"] if "right_basis" in bases else x
+
+
+def rotate_back(x: Array, bases: Slots) -> Array:
+    """`QL x QRᵀ`."""
+    return rotate(x, {name: adjoint(bases[name]) for name in bases if name.endswith("_basis")})
+
+
+def _eigenvalues(slots: Slots, dtype: Any) -> tuple[Array, Array]:
+    """Each factor's, over their mean and damped, shaped to broadcast along its axis."""
+
+    def relative(side: str) -> Array:
+        values = diagonal(slots[side]) if f"{side}_basis" in slots else slots[side]
+        values = jnp.maximum(values, 0)
+        return (values / nonzero(values.mean(-1, keepdims=True)) + DAMPING).astype(dtype)
+
+    return relative("left")[:, :, None], relative("right")[:, None, :]
+
+
+def _sorted_power_iteration(factor: Array) -> Array:
+    """One step of orthogonal iteration, the largest eigenvalues first."""
+    # Without the shift, rounding errors would choose the basis of a singular factor's null space.
+    image = factor + DAMPING / 3 * identity_like(factor)
+    in_order = jax.vmap(lambda x, values: x[:, jnp.argsort(-values)])(image, diagonal(factor))
+    return orthonormal(in_order)

@@ -1,1 +1,0 @@
-"""The equations, one family to a file."""

@@ -1,0 +1,1 @@
+"""How slots are stored: their formats, their placement on devices, and rounding."""
