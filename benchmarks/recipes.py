@@ -30,7 +30,8 @@ def optax_muon(rate: Any, **settings: float) -> Any:
     def dimension_numbers(params: Any) -> Any:
         flat = FlatTree.of(params)
         chosen = Matrices.of(None, None).choose(flat).items()
-        return flat.build({p: optax.contrib.MuonDimensionNumbers(*axes) for p, axes in chosen})
+        numbers = optax.contrib.MuonDimensionNumbers
+        return flat.build({path: numbers(m.inputs, m.outputs) for path, m in chosen})
 
     return optax.contrib.muon(
         rate, consistent_rms=0.2, muon_weight_dimension_numbers=dimension_numbers, **settings

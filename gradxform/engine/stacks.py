@@ -30,7 +30,7 @@ def matrix_axes(rule: Rule, paths: Collection[str], flat: FlatTree) -> dict[str,
     if not rule.stacked:
         return {}
     if isinstance(rule.mask, Matrices):
-        return flat.cached(rule.mask.choose)
+        return {p: (m.inputs, m.outputs) for p, m in flat.cached(rule.mask.choose).items()}
     ranks = {path: flat.leaves[path].ndim for path in paths}
     if vectors := [path for path, rank in ranks.items() if rank < 2]:
         raise ValueError(

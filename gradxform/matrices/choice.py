@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from gradxform.matrices.layouts import PLAIN, Axes, Parameter, Shape, infer_axes, parameters
+from gradxform.matrices.matrix import Matrix
 from gradxform.numerics.dtypes import is_float
 from gradxform.trees.masks import Mask, Pattern, as_mask
 from gradxform.trees.paths import FlatTree, describe, is_hole
@@ -49,7 +50,7 @@ class Matrices(Mask):
         paths = set(flat.cached(dataclasses.replace(self, inverted=False).choose))
         return _shapes(flat).keys() - paths if self.inverted else paths
 
-    def choose(self, flat: FlatTree) -> dict[str, Axes]:
+    def choose(self, flat: FlatTree) -> dict[str, Matrix]:
         """Each matrix's input and output axes, by path. Its other axes stack separate matrices.
 
         `flat` must be the whole tree, since a kernel's neighbours tell its layout.
@@ -58,7 +59,7 @@ class Matrices(Mask):
         paths = _hidden(params) if self.chosen is None else self.chosen.select(flat)
         named = {path: axes for pattern, axes in self.axes[::-1] for path in pattern.select(flat)}
         chosen = {
-            path: _checked(path, param.shape, named.get(path) or infer_axes(param))
+            path: Matrix(*_checked(path, param.shape, named.get(path) or infer_axes(param)))
             for path, param in params.items()
             if path in paths or path in named
         }
@@ -71,6 +72,20 @@ class Matrices(Mask):
                 "the matrices with `matrices=` or `axes=`, or pass `matrices=[]` if there are none."
             )
         return chosen
+
+
+def layer_axes(flat: FlatTree) -> dict[str, tuple[int, ...]]:
+    """For each leaf, the axes that stack separate layers, such as scanned layers or experts."""
+
+    def of(param: Parameter) -> tuple[int, ...]:
+        rank = len(param.shape)
+        if rank <= 2 or _is_vector(param):
+            return tuple(range(param.depth or (rank == 2 and param.is_gain)))
+        axes = infer_axes(param)
+        return (0,) if axes is None else Matrix(*axes).stack_axes(rank)
+
+    params = parameters(_shapes(flat), flat.masked, _in_embedding_layers(flat))
+    return {path: of(param) for path, param in params.items()}
 
 
 def _hidden(params: Mapping[str, Parameter]) -> set[str]:

@@ -25,7 +25,8 @@ ATTENTION["out/kernel"] = OUT_OF_HEADS
 
 
 def choose(params, matrices=None, axes=None):
-    return Matrices.of(matrices, axes).choose(FlatTree.of(params))
+    chosen = Matrices.of(matrices, axes).choose(FlatTree.of(params))
+    return {path: (matrix.inputs, matrix.outputs) for path, matrix in chosen.items()}
 
 
 def shaped(shapes):
