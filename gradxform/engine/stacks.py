@@ -13,7 +13,6 @@ from jax import lax
 from gradxform.engine.leaf import Leaf, LiveSlots, StoredSlots, Task, apply, specialized, widened
 from gradxform.engine.rule import Rule
 from gradxform.matrices.choice import Matrices
-from gradxform.matrices.layouts import Axes
 from gradxform.numerics import random, sharding, xla
 from gradxform.numerics.dtypes import is_smaller
 from gradxform.trees.paths import FlatTree, describe
@@ -22,6 +21,7 @@ from gradxform.trees.paths import FlatTree, describe
 # scratch memory. A CPU multiplies a large matrix at full speed alone, and would pay for the copy.
 _LIMITS = {"cpu": 2**17, "default": 2**27}
 
+Axes = tuple[tuple[int, ...], tuple[int, ...]]  # a matrix's input axes and its output axes
 Arrays = tuple[jax.Array, dict[str, jax.Array], Any]  # a gradient, its slots and its parameter
 
 

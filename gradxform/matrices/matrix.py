@@ -71,3 +71,6 @@ class Matrix:
         """The leaf's shape, and the bias's as that of a leaf with one input."""
         one_input = tuple(1 if axis in self.inputs else size for axis, size in enumerate(shape))
         return [shape] if self.bias is None else [shape, one_input]
+
+
+PLAIN = Matrix((0,), (1,))
