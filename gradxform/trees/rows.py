@@ -1,13 +1,33 @@
 """The gradient or the update of a table that is zero outside a few rows."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import define_prng_impl
+from jax.typing import ArrayLike
 
 from gradxform.numerics.sharding import explicit_sharding
+
+
+def _not_random(*_: Any) -> NoReturn:
+    raise TypeError("The indices of `Rows` are not a random key.")
+
+
+# The indices are stored as PRNG keys, which have no arithmetic. A tree map that scales gradients,
+# as optax's stages do, then raises an error instead of turning the indices into other indices.
+# JAX's message shows the tag.
+_INDICES = define_prng_impl(
+    key_shape=(1,),
+    seed=_not_random,
+    split=_not_random,
+    random_bits=_not_random,
+    fold_in=_not_random,
+    name="gradxform_rows",
+    tag="indices of gx.Rows",
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -22,10 +42,14 @@ class Rows:
     Array([[5.],
            [0.],
            [2.]], dtype=float32)
+
+    `Rows` can be added to each other, and multiplied or divided by a scalar. A sum holds the rows
+    of both terms. To use these operators in `jax.tree.map`, make `Rows` a leaf with `is_leaf`.
+
+    >>> (gx.Rows([0], [2.0]) + gx.Rows([1], [4.0])) / 2
+    Rows(indices=Array([0, 1], dtype=int32), values=Array([1., 2.], dtype=float32))
     """
 
-    # PRNG keys have no arithmetic. A tree map that scales gradients, as optax's stages do, thus
-    # raises an error, where it would turn integer indices into other indices.
     _sealed: Any
     values: Any
 
@@ -38,8 +62,7 @@ class Rows:
                 f"`Rows` needs one row of values for each index, but the indices have shape "
                 f"{indices.shape} and the values {values.shape}."
             )
-        words = indices.ravel().view(jnp.uint32)
-        sealed = jax.random.wrap_key_data(jnp.stack([words, words], -1), impl="threefry2x32")
+        sealed = jax.random.wrap_key_data(indices.ravel().view(jnp.uint32)[:, None], impl=_INDICES)
         values = values.reshape(indices.size, *values.shape[indices.ndim :])
         vars(self).update(_sealed=sealed, values=values)
 
@@ -55,10 +78,35 @@ class Rows:
     def indices(self) -> jax.Array:
         return jax.random.key_data(self._sealed)[..., 0].view(jnp.int32)
 
-    def __radd__(self, table: Any) -> jax.Array:
-        table = jnp.asarray(table)
+    def __add__(self, other: "Rows | ArrayLike") -> Any:
+        """The sum with other `Rows` is `Rows`, and the sum with a table is an array."""
+        if isinstance(other, int) and other == 0:  # where Python's `sum` starts
+            return self
+        if isinstance(other, Rows):
+            return _concatenate(self, other)
+        table = jnp.asarray(other)
+        if not table.ndim:
+            raise TypeError("`Rows` can be added to other `Rows` or to a table, not to a scalar.")
         values, sharding = self.values.astype(table.dtype), explicit_sharding(table)
         return table.at[self.indices].add(values, mode="drop", out_sharding=sharding)
+
+    def __mul__(self, factor: ArrayLike) -> Self:
+        return self.tree_unflatten(None, (self._sealed, self.values * _scalar(factor)))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> Self:
+        return self.tree_unflatten(None, (self._sealed, self.values / _scalar(divisor)))
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __sub__(self, other: "Rows | jax.Array") -> Any:
+        return self + -other
+
+    def __rsub__(self, other: ArrayLike) -> Any:
+        return -self + other
 
     def __repr__(self) -> str:
         indices = self.indices if isinstance(self._sealed, jax.Array) else self._sealed
@@ -73,6 +121,23 @@ class Rows:
         self = object.__new__(cls)
         vars(self).update(zip(("_sealed", "values"), children, strict=True))
         return self
+
+
+def _concatenate(*terms: Rows) -> Rows:
+    flat = [Rows(x.indices, x.values) for x in terms]  # `vmap` may have stacked several
+    if len(shapes := {x.values.shape[1:] for x in flat}) > 1:
+        raise ValueError(f"Only `Rows` of one table can be added, but these have shapes {shapes}.")
+    indices, values = zip(*((x.indices, x.values) for x in flat), strict=True)
+    return Rows(jnp.concatenate(indices), jnp.concatenate(values))
+
+
+def _scalar(factor: Any) -> Any:
+    if isinstance(factor, Rows) or np.ndim(factor):
+        raise TypeError(
+            "`Rows` can be multiplied or divided only by a scalar. For anything else, make them "
+            "dense first: `jnp.zeros_like(table) + rows`."
+        )
+    return factor
 
 
 def _as_int32(indices: Any) -> jax.Array:

@@ -179,7 +179,7 @@ def mixing(update):
     ],
 )
 def test_what_would_be_wrong_or_dense_is_refused(tx):
-    with pytest.raises((TypeError, ValueError), match=r"Rows|key<"):
+    with pytest.raises((TypeError, ValueError), match="Rows"):
         step(tx, jnp.asarray(TABLE), tx.init(TABLE), gx.Rows(IDS[0], VALUES[0]))
 
 
