@@ -57,11 +57,25 @@ class Activity:
             self._propagate(scope, body)
 
 
+def operation(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
+    """An equation's name and parameters.
+
+    With `jax_remat3` on, checkpoints and their names are objects that one generic primitive calls.
+    They get the names that they have with the flag off.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name, eqn.params
+    [called] = eqn.params.values()
+    name = type(called).__name__
+    return {"RematTraced": "remat2", "CheckpointName": "name"}.get(name, name), called.params
+
+
 def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
     """The jaxprs inside an equation that a table can be followed into."""
-    if eqn.primitive.name == "cond":
-        return eqn.params["branches"]
-    return (eqn.params["jaxpr"],) if eqn.primitive.name in ("jit", "remat2", "scan") else ()
+    name, params = operation(eqn)
+    if name == "cond":
+        return params["branches"]
+    return (params["jaxpr"],) if name in ("jit", "remat2", "scan") else ()
 
 
 def carry_of(scan: JaxprEqn) -> slice:

@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from gradxform.numerics.dtypes import is_float, is_half
 from gradxform.numerics.sharding import sharded_like, varying_axes
-from gradxform.sparse.activity import Activity, Scope, bodies, carry_of
+from gradxform.sparse.activity import Activity, Scope, bodies, carry_of, operation
 from gradxform.sparse.lookups import DROPPED, is_lookup, locate
 from gradxform.sparse.meshes import replicated, varying
 from gradxform.trees.paths import Leaves, describe
@@ -46,7 +46,7 @@ class Table:
 
     def after(self, eqn: Any) -> "Table | None":
         """The result of an equation, if that is still this table."""
-        name = eqn.primitive.name
+        name, _ = operation(eqn)
         if name in ("copy", "name"):
             return self
         if name == "stop_gradient":
@@ -98,7 +98,7 @@ class Interpreter:
             return _bind(eqn, args), {}
         if bodies(eqn):
             rules = {"jit": self._jit, "remat2": self._remat, "scan": self._scan}
-            return rules.get(eqn.primitive.name, self._cond)(place, eqn, args)
+            return rules.get(operation(eqn)[0], self._cond)(place, eqn, args)
         active = any(self.activity.of(place[:-1], eqn.outvars))
         if isinstance(args[0], Table):
             if table := args[0].after(eqn):
@@ -133,10 +133,11 @@ class Interpreter:
         return [table.cast(result)], {key: varying(indices, varying_axes(result))}
 
     def _jit(self, place: Scope, eqn: JaxprEqn, args: list[Any]) -> Result:
-        return self.run((*place, 0), eqn.params["jaxpr"], args)
+        return self.run((*place, 0), bodies(eqn)[0], args)
 
     def _remat(self, place: Scope, eqn: JaxprEqn, args: list[Any]) -> Result:
-        policy, prevent_cse = eqn.params["policy"], bool(np.any(eqn.params["prevent_cse"]))
+        _, params = operation(eqn)
+        policy, prevent_cse = params["policy"], bool(np.any(params.get("prevent_cse", True)))
         body = functools.partial(self._jit, place, eqn, args)
         return jax.checkpoint(body, policy=policy, prevent_cse=prevent_cse)()
 
@@ -211,7 +212,7 @@ def _bind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
 def _refuse(table: Table, eqn: JaxprEqn) -> NoReturn:
     raise ValueError(
         f"The gradient of {describe(table.path)} is dense: the loss passes the whole table to "
-        f"`{eqn.primitive.name}` at {source_info_util.summarize(eqn.source_info)}. Look up the "
+        f"`{operation(eqn)[0]}` at {source_info_util.summarize(eqn.source_info)}. Look up the "
         "rows first and apply that to them, put this use under `jax.lax.stop_gradient`, or, as "
         "for tied weights, leave the leaf out of the pattern."
     )
