@@ -67,15 +67,22 @@ def _summarize(groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
     """Join the reports of a chain. The step is that of the part with the rate, or the lowest."""
     merged: dict[str, Any] = {}
-    for report in sorted(reports, key=lambda r: "learning_rate" in r or "groups" in r):
+    for report in sorted(reports, key=_has_rate):
         if twice := merged.keys() & report.keys() - BUILT_IN_METRICS:
             raise ValueError(f"Two norms are recorded as '{min(twice)}'. Give each its own `name`.")
         merged |= report
-    if merged and not merged.keys() & {"learning_rate", "groups"}:
+    if groups := [report["groups"] for report in reports if "groups" in report]:
+        names = dict.fromkeys(name for each in groups for name in each)
+        merged["groups"] = {name: _merge([each.get(name, {}) for each in groups]) for name in names}
+    if merged and not _has_rate(merged):
         merged["step"] = functools.reduce(jnp.minimum, [r["step"] for r in reports if r])
     if skipped := [report["skipped_steps"] for report in reports if "skipped_steps" in report]:
         merged["skipped_steps"] = sum(skipped)
     return merged
+
+
+def _has_rate(report: dict[str, Any]) -> bool:
+    return "learning_rate" in report or any(map(_has_rate, report.get("groups", {}).values()))
 
 
 def _unbox(value: Any) -> jax.Array:
