@@ -4,14 +4,21 @@ import dataclasses
 import difflib
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 
 from gradxform.numerics.dtypes import is_array
 from gradxform.trees.paths import FlatTree, PyTree, describe, enclosing, is_hole
+
+# A glob over a leaf's whole path, such as "*/bias", or several globs.
+PatternLike: TypeAlias = str | Sequence[str]
+# A pattern, a tree of booleans, or a function from the parameters to such a tree. Any class can
+# be a pytree, so the last member cannot be narrowed.
+MaskLike: TypeAlias = PatternLike | bool | Callable[[PyTree], PyTree] | PyTree
 
 
 class Mask:
@@ -29,7 +36,7 @@ class Pattern(Mask):
     globs: tuple[str, ...]
 
     @classmethod
-    def of(cls, pattern: Any) -> "Pattern":
+    def of(cls, pattern: PatternLike) -> "Pattern":
         if not _is_pattern(pattern):
             raise TypeError(
                 f"A pattern is a glob such as '*/bias', or a list of globs, but got {pattern!r}."
@@ -54,7 +61,7 @@ class Pattern(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """Patterns, the first of which that matches a leaf takes it."""
+    """A list of patterns. Each leaf belongs to the first pattern that matches it."""
 
     patterns: tuple[Pattern, ...]
 
@@ -91,7 +98,7 @@ class FirstMatch(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Flags(Mask):
-    """A tree of booleans, each of which speaks for a leaf or a whole subtree."""
+    """A tree of booleans, each of which applies to a leaf or a whole subtree."""
 
     flags: tuple[tuple[str, bool], ...]
 
@@ -102,7 +109,8 @@ class Flags(Mask):
             if not is_hole(flag) and not _is_flag(flag):
                 raise TypeError(
                     "`mask` must be a pattern, a tree of booleans known before tracing, or a "
-                    f"function that returns such a tree, but {describe(path)} is {flag!r}."
+                    f"function that returns such a tree, but {describe(path)} is "
+                    f"{reprlib.repr(flag)}."
                 )
         return cls(tuple((path, bool(flag)) for path, flag in leaves.items()))
 
@@ -117,11 +125,6 @@ class Flags(Mask):
                 )
             if source is not None and flags[source]:
                 chosen.add(path)
-        if flat.leaves and not chosen and not flat.masked:
-            raise ValueError(
-                f"`mask` selects no leaf. {near_paths('', flat.leaves)} "
-                "Set one to True, or remove the transform."
-            )
         return chosen
 
 
@@ -140,23 +143,45 @@ class FlagFunction(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Difference(Mask):
-    """The leaves of one mask, or all if it is `None`, without those of another."""
+    """The choice for `freeze`: the leaves of `whole`, less those of `removed`.
+
+    `whole=None` means all leaves. Neither mask may be empty, since that would train all leaves or
+    none without a word.
+    """
 
     whole: Mask | None
     removed: Mask | None
 
     def select(self, flat: FlatTree) -> set[str]:
-        whole = set(flat.leaves) if self.whole is None else self.whole.select(flat)
-        return whole if self.removed is None else whole - self.removed.select(flat)
+        whole = set(flat.leaves) if self.whole is None else _at_least_one(self.whole, flat)
+        return whole if self.removed is None else whole - _at_least_one(self.removed, flat)
 
 
-def as_mask(mask: Any) -> Mask | None:
+def _at_least_one(mask: Mask, flat: FlatTree) -> set[str]:
+    chosen = mask.select(flat)
+    # Under `optax.masked`, the chosen leaves may all belong to another optimizer.
+    if flat.leaves and not chosen and not flat.masked:
+        raise ValueError(
+            f"The mask for `freeze` selects no leaf. {near_paths('', flat.leaves)} "
+            "Set one to True, or remove `freeze`."
+        )
+    return chosen
+
+
+def as_mask(mask: MaskLike | None) -> Mask | None:
     """Read a user's `mask` argument."""
     if mask is None or isinstance(mask, Mask):
         return mask
     if _is_pattern(mask):
         return Pattern.of(mask)
     leaves = jax.tree.leaves(mask)
+    if any(map(_is_nnx_filter, leaves)):
+        raise TypeError(
+            f"A mask cannot be a class or an NNX filter such as {mask!r}, since `nnx.Optimizer` "
+            "hands `update` plain arrays. Pass a pattern such as '*/lora_*', or the tree "
+            "`nnx.map_state(nnx.filterlib.to_predicate(filter), nnx.state(model, nnx.Param))`. To "
+            "train only those variables, use `nnx.Optimizer(model, tx, wrt=filter)`."
+        )
     is_tree = bool(leaves) and all(map(_is_flag, leaves))  # an Equinox module is callable too
     return FlagFunction(mask) if callable(mask) and not is_tree else Flags.of(mask)
 
@@ -178,7 +203,7 @@ def _matching(glob: str, paths: Collection[str]) -> list[str]:
     return []
 
 
-def _is_pattern(value: Any) -> bool:
+def _is_pattern(value: Any) -> TypeGuard[PatternLike]:
     globs = value if isinstance(value, list | tuple) else [value]
     return bool(globs) and all(isinstance(glob, str) for glob in globs)
 
@@ -187,3 +212,7 @@ def _is_flag(value: Any) -> bool:
     if is_array(value) and not isinstance(value, jax.core.Tracer):
         return value.shape == () and value.dtype == np.bool_
     return isinstance(value, bool)
+
+
+def _is_nnx_filter(value: Any) -> bool:
+    return isinstance(value, type) or type(value).__module__ == "flax.nnx.filterlib"

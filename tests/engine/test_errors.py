@@ -42,7 +42,6 @@ PARAMS = tree()
         (lambda: gx.weight_decay(0.1, mask={"dense": 1.0}), "`mask` must be"),
         (lambda: gx.adamw(mask="*/kernal").init(PARAMS), "matches no leaf.*dense/kernel"),
         (lambda: gx.adamw(mask=["*/bias", "x"]).init(PARAMS), "'x' matches no leaf"),
-        (lambda: gx.adamw(mask={"dense": False}).init(PARAMS), "selects no leaf"),
         (lambda: gx.adamw(mask={"other": True}).init(PARAMS), "nothing of leaf 'dense/bias'"),
         (lambda: gx.freeze(gx.adam(), "dense").init(PARAMS), "matches no leaf.*dense/bias"),
         (lambda: gx.groups({"*/bias": gx.adam()}).init(PARAMS), "No group.*dense/kernel"),

@@ -1,0 +1,39 @@
+"""Masks that select nothing, and NNX filters."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import gradxform as gx
+from tests.support import assert_close, import_nnx
+
+ONES = {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)}
+EMPTY = [False, {"a": False, "b": False}, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)]
+
+
+@pytest.mark.parametrize("mask", EMPTY)
+def test_a_mask_that_selects_nothing_runs_as_in_optax(mask):
+    ours, theirs = (library.adamw(0.1, weight_decay=0.5, mask=mask) for library in (gx, optax))
+    assert_close(*(tx.update(ONES, tx.init(ONES), ONES)[0] for tx in (ours, theirs)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("mask", EMPTY)
+@pytest.mark.parametrize("keyword", ["pattern", "except_for"])
+def test_freeze_needs_a_leaf(mask, keyword):
+    with pytest.raises(ValueError, match="selects no leaf"):
+        gx.freeze(gx.sgd(0.1), **{keyword: mask}).init(ONES)
+
+
+def test_an_nnx_filter_gets_advice_that_works():
+    nnx = import_nnx()
+    for mask in nnx.LoRAParam, nnx.Not(nnx.LoRAParam), (nnx.LoRAParam, nnx.PathContains("bias")):
+        with pytest.raises(TypeError, match=r"nnx\.map_state"):
+            gx.adamw(mask=mask)
+
+    model = nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0))
+    mask = nnx.map_state(nnx.filterlib.to_predicate(nnx.LoRAParam), nnx.state(model, nnx.Param))
+    kernel, adapter = model.kernel[...], model.lora.lora_a[...]
+    tx = gx.chain(gx.weight_decay(0.5, mask), gx.sgd(1.0))
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.grad(lambda _: 0.0)(model))
+    assert_close((model.kernel[...], model.lora.lora_a[...]), (kernel, adapter / 2))
