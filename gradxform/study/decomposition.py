@@ -19,7 +19,7 @@ from gradxform.study.trees import (
     list_to_array,
     map_in_chunks,
 )
-from gradxform.toolkit.inputs import as_array
+from gradxform.toolkit.inputs import Names, as_array, names_in, recording_names
 
 
 class BiasVariance(NamedTuple):
@@ -63,8 +63,9 @@ def bias_variance(
         predict: `predict(model, x)` returns values shaped like `y`.
         sample: `sample(key)` draws a training set. With only one data set to draw from, pass
             `lambda key: study.bootstrap(key, data)`.
-        test: Inputs and their observed targets. A frame's columns must be in the order that
-            `sample` gives them, since a traced sample has no names.
+        test: Inputs and their observed targets. A frame's columns are matched by name to those
+            of the frame that `sample` passes to `study.bootstrap`. If `sample` draws from arrays,
+            or is itself jitted, there are no names, and the columns are read in their order.
         repeats: The number of training sets, and so of models.
         key: The seed for `sample` and `learn`.
         truth: The targets without their noise, if known. Nothing else tells noise from bias.
@@ -84,7 +85,8 @@ def bias_variance(
     """
     check_count("repeats", repeats, minimum=2)
     check_count("chunk_size", chunk_size)
-    (x, y), _ = as_examples("test", as_pair("test", test), names=())
+    test = as_pair("test", test)
+    (x, y), _ = as_examples("test", test, _training_columns(sample, as_key(key), test))
     truth = None if truth is None else as_array("truth", list_to_array(truth))
     if truth is not None and truth.shape != y.shape:
         raise ValueError(
@@ -125,3 +127,18 @@ def bias_variance(
             "lower the learning rate."
         )
     return parts
+
+
+def _training_columns(sample: Callable[..., Any], key: jax.Array, test: Any) -> tuple[Names, ...]:
+    """For each frame in `test`, the columns of the matching frame that `sample` draws from."""
+    frames = [each for each in names_in("test", test) if each.columns]
+    if not frames:
+        return ()
+    with recording_names() as recorded:
+        jax.eval_shape(lambda key: names_in("sample", sample(key)) and None, key)
+    by_path = {each.path: each.columns for each in recorded}
+    by_set = {frozenset(each.columns): each.columns for each in recorded}
+    return tuple(
+        Names(path, by_set.get(frozenset(columns), by_path.get(path, ())))
+        for path, columns, _ in frames
+    )

@@ -1,5 +1,8 @@
 """The toolkit's data as JAX arrays: from NumPy, data frames and string labels, or an error."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +21,20 @@ class Names(NamedTuple):
     classes: tuple[str, ...] = ()
 
 
+_RECORDED: contextvars.ContextVar[list[Names]] = contextvars.ContextVar("recorded")
+
+
+@contextlib.contextmanager
+def recording_names() -> Iterator[list[Names]]:
+    """Collect the names of the data that a user's function reads. Its traced result has none."""
+    recorded: list[Names] = []
+    token = _RECORDED.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _RECORDED.reset(token)
+
+
 def names_in(name: str, tree: Any) -> tuple[Names, ...]:
     """List the names in `tree`, so that `as_arrays` can give later data the same meaning."""
     found = []
@@ -28,6 +45,7 @@ def names_in(name: str, tree: Any) -> tuple[Names, ...]:
             found.append(Names(path, classes=tuple(np.unique(array).tolist())))
         elif columns:
             found.append(Names(path, columns=columns))
+    _RECORDED.get([]).extend(found)
     return tuple(found)
 
 
@@ -67,6 +85,8 @@ def as_array(name: str, value: Any) -> jax.Array:
             f"`{name}` ranges from {np.nanmin(array)} to {np.nanmax(array)}, and JAX's {dtype} "
             "would lose its values. Subtract an offset or rescale it, or turn on `jax_enable_x64`."
         )
+    if dtype.kind == "f":
+        _refuse_rounded_integers(name, value, dtype)
     return jnp.asarray(array)
 
 
@@ -127,6 +147,23 @@ def _fits(array: np.ndarray, dtype: np.dtype) -> bool:
     values = np.where(finite, array, 0)
     error = np.abs(values - values.astype(dtype)).max(0)
     return not np.any((high > low) & (error >= np.maximum(0.5, MOST_ROUNDING * (high - low))))
+
+
+def _refuse_rounded_integers(name: str, frame: Any, dtype: np.dtype) -> None:
+    """Beside float columns, a frame's integers become floats. They may be IDs, so must be exact."""
+    for label in getattr(frame, "columns", ()):
+        column = frame[label]
+        values = np.asarray(column)  # floats, if a column of nullable integers has a gap
+        kind = getattr(getattr(column, "dtype", None), "kind", None)
+        if values.dtype.kind not in "iu" and kind not in ("i", "u"):
+            continue
+        values = to_numpy(name, column)
+        if not np.array_equal(values.astype(dtype).astype(values.dtype), values, equal_nan=True):
+            raise ValueError(
+                f"The column {label!r} of `{name}` holds integers that {dtype} would round. Pass "
+                "IDs as an array of their own, or turn on `jax_enable_x64`. If rounding is "
+                "harmless, convert the column with `astype(float)`."
+            )
 
 
 def _select_columns(name: str, frame: Any, columns: tuple[Any, ...]) -> Any:

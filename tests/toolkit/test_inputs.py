@@ -204,3 +204,26 @@ def test_one_row_and_one_column_are_matched_by_name():
     assert bagged(FRAME).predict(FRAME.iloc[:, ::-1].iloc[1]) == 1.5
     with pytest.raises(ValueError, match="same ones"):
         bagged(FRAME[["size"]]).predict(FRAME[["rooms"]])
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "Int64", "category"])
+def test_ids_beside_float_columns_are_exact_or_refused(dtype):
+    def frame(largest):
+        return pd.DataFrame({"x": [0.5, 1.5], "id": pd.Series([1, largest], dtype=dtype)})
+
+    assert int(as_array("x", frame(2**24))[1, 1]) == 2**24
+    with pytest.raises(ValueError, match=r"column 'id'.*of their own"):
+        as_array("x", frame(2**24 + 1))
+    assert as_array("x", frame(2**24 + 1).astype(float))[1, 1] == 2**24
+    with jax.enable_x64():
+        assert int(as_array("x", frame(2**24 + 1))[1, 1]) == 2**24 + 1
+
+
+def test_bias_variance_matches_test_columns_by_name():
+    def error(x):
+        test, sample = (x, FRAME["size"]), lambda key: study.bootstrap(key, (FRAME, ZEROS))
+        return study.bias_variance(lambda *_: 0.0, first, sample, test, repeats=2, key=0).error
+
+    assert error(FRAME.iloc[:, ::-1]) == 0
+    with pytest.raises(ValueError, match="same ones"):
+        error(FRAME.rename(columns={"size": "area"}))
