@@ -4,9 +4,10 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import re
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import numpy as np
@@ -28,6 +29,9 @@ from gradxform.trees.paths import FlatTree, PyTree
 from gradxform.trees.settings import holds_functions, is_users
 
 P = ParamSpec("P")
+
+# What a wrapper or `chain` accepts: a gradxform or optax transformation, or a rule.
+Transform: TypeAlias = optax.GradientTransformation | optax.MultiSteps | Rule
 
 _shared_update = jax.jit(boundary.update)  # numbers are data, so one program serves all rates
 
@@ -198,6 +202,11 @@ def _refuse_hidden_rate(stage: Stage, flat: FlatTree) -> None:
 
 def _refuse_typos(keywords: dict[str, Any]) -> None:
     for name in keywords.keys() - {"weight"}:
+        if re.match("(loss|grad).*scal", name):
+            raise TypeError(
+                f"`update` has no keyword `{name}`. Unscale the gradients first: cast them to "
+                "float32, and divide them by the loss scale."
+            )
         if near := difflib.get_close_matches(name, ["params", "lr_scale", "weight"], 1, 0.75):
             raise TypeError(f"`update` has no keyword `{name}`. Did you mean `{near[0]}`?")
 
