@@ -53,8 +53,17 @@ class InEigenbases(Rule):
     b2: Decay
     eps: Positive
     refresh_every: Any
-    max_factor_size: int
+    max_factor_size: int | None
     stacked = True
+
+    def rotates(self, length: int, other: int) -> bool:
+        """Whether an axis gets a square factor and a basis, given the length of the other axis.
+
+        A far longer axis does not, since its factor would dwarf the matrix.
+        """
+        if self.max_factor_size is not None:
+            return length <= self.max_factor_size
+        return length <= min(max(64, 4 * other), 4096)
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -67,7 +76,7 @@ class InEigenbases(Rule):
     def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         slots = self.slots
         for side, axis in SIDES.items():
-            if shape[axis] > self.max_factor_size:
+            if not self.rotates(shape[axis], other=shape[-3 - axis]):
                 slots[side] = Slot(nonnegative=True, axes=(..., axis), compress=False)
                 del slots[f"{side}_basis"]
         return slots
@@ -166,11 +175,11 @@ def scale_by_soap(
     check_annotated("adam_b2", adam_b2, Decay)
     check_annotated("paper", paper, bool)
     check_number("refresh_every", refresh_every, "[1, inf)")
-    longest = 4096 if max_factor_size is None else max_factor_size
-    check_count("max_factor_size", longest, minimum=0)
+    if max_factor_size is not None:
+        check_count("max_factor_size", max_factor_size, minimum=0)
     hidden = Matrices.of(matrices, axes)
     return chain(
-        (PaperSoap if paper else Soap)(b1, b2, eps, refresh_every, longest, mask=hidden),
+        (PaperSoap if paper else Soap)(b1, b2, eps, refresh_every, max_factor_size, mask=hidden),
         ScaleByAdam(b1, adam_b2, eps, nesterov=not paper, mask=hidden.others()),
     )
 
@@ -196,10 +205,13 @@ def soap(
     A matrix keeps running means of `G Gᵀ` and `Gᵀ G`, with decay `b2`, and finds their eigenbases
     every `refresh_every` steps. In those bases it divides its Nesterov momentum by a power of the
     eigenvalues, and scales the result to the size of an AdamW step. With `paper=True` it runs Adam
-    in those bases instead. An axis longer than `max_factor_size`, by default 4,096, is not rotated.
-    `mask`, `matrices` and `axes` are as in `muon`.
+    in those bases instead. `mask`, `matrices` and `axes` are as in `muon`.
 
-    >>> state = gx.soap(1e-3).init({"kernel": jnp.ones((8, 5000))})
+    An axis is rotated if it is at most 64 long, or at most 4,096 long and four times the other
+    axis. Any other axis keeps only its factor's diagonal. `max_factor_size` replaces this rule:
+    every axis up to that length is rotated.
+
+    >>> state = gx.soap(1e-3).init({"kernel": jnp.ones((8, 500))})
     >>> state.left_basis["kernel"].shape, state.right_basis["kernel"]
     ((1, 8, 8), None)
     """

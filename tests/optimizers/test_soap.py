@@ -123,3 +123,28 @@ def test_the_papers_first_step_is_the_orthogonalized_gradient_in_float32_too():
     grad = np.float32(np.random.default_rng(0).normal(size=(16, 16)))
     u, _, vt = np.linalg.svd(grad)
     assert_close(all_updates(gx.scale_by_soap(paper=True), grad[None])[0], u @ vt, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "limit", "rotated"),
+    [
+        ((2, 64), None, (True, True)),
+        ((2, 65), None, (True, False)),
+        ((400, 100), None, (True, True)),
+        ((401, 100), None, (False, True)),
+        ((4096, 4097), None, (True, False)),
+        ((4096, 8), 4096, (True, True)),
+        ((8, 9), 8, (True, False)),
+    ],
+)
+def test_which_axes_are_rotated(shape, limit, rotated):
+    leaf = jax.ShapeDtypeStruct(shape, jnp.float32)
+    state = jax.eval_shape(gx.soap(0.1, max_factor_size=limit).init, {"w": leaf})
+    assert (state.left_basis["w"] is not None, state.right_basis["w"] is not None) == rotated
+
+
+@either
+def test_low_rank_adapters_keep_under_sixteen_bytes_for_each_parameter(paper):
+    params = {"lora_a": jnp.ones((4096, 8)), "lora_b": jnp.ones((8, 4096))}
+    state = jax.eval_shape(gx.soap(0.1, paper=paper).init, params)
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) < 16 * 2 * 8 * 4096
