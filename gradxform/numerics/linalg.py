@@ -26,6 +26,11 @@ def adjoint(x: Array) -> Array:
     return x.conj().mT
 
 
+def precise_matmul(*matrices: Array) -> Array:
+    """A product in full precision. By default GPUs round float32 to TF32, and TPUs to bfloat16."""
+    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), matrices)
+
+
 def identity_like(x: Array) -> Array:
     return lax.expand_dims(jnp.eye(x.shape[-1], dtype=x.dtype), range(x.ndim - 2))
 

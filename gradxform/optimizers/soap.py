@@ -30,6 +30,7 @@ from gradxform.numerics.linalg import (
     eigenvectors,
     identity_like,
     orthonormal,
+    precise_matmul,
     unit_rms,
 )
 from gradxform.numerics.xla import run_if
@@ -96,9 +97,8 @@ class InEigenbases(Rule):
                 if (name := f"{side}_basis") in old:
                     factor, mean = old[side], diagonal(old[side]).mean(-1)[:, None, None]
                     turns[name] = turn = find(factor / nonzero(mean).astype(factor.dtype))
-                    # Rounding errors add up in a basis, so TF32 would soon make it skew.
-                    new[name] = jnp.matmul(old[name], turn, precision="highest")
-                    new[side] = adjoint(turn) @ factor @ turn
+                    new[name] = precise_matmul(old[name], turn)
+                    new[side] = precise_matmul(adjoint(turn), factor, turn)
             return new | {"rotated_mu": rotate(old["rotated_mu"], turns)}
 
         slots.update(run_if(due, rebase, dict(slots)))
@@ -230,14 +230,19 @@ def soap(
 
 
 def rotate(x: Array, bases: Slots) -> Array:
-    """`QLᵀ x QR`."""
-    x = adjoint(bases["left_basis"]) @ x if "left_basis" in bases else x
-    return x @ bases["right_basis"] if "right_basis" in bases else x
+    """`QLᵀ x QR`, in full precision.
+
+    Directions with small eigenvalues are then magnified up to a million times. The rounding errors
+    of TF32 or bfloat16 in those directions would swamp a gradient of low rank.
+    """
+    x = precise_matmul(adjoint(bases["left_basis"]), x) if "left_basis" in bases else x
+    return precise_matmul(x, bases["right_basis"]) if "right_basis" in bases else x
 
 
 def rotate_back(x: Array, bases: Slots) -> Array:
-    """`QL x QRᵀ`."""
-    return rotate(x, {name: adjoint(bases[name]) for name in bases if name.endswith("_basis")})
+    """`QL x QRᵀ`. Nothing magnifies its rounding errors, so it uses the fast default precision."""
+    x = bases["left_basis"] @ x if "left_basis" in bases else x
+    return x @ adjoint(bases["right_basis"]) if "right_basis" in bases else x
 
 
 def _eigenvalues(slots: Slots, dtype: Any) -> tuple[Array, Array]:

@@ -1,5 +1,8 @@
 """SOAP against NumPy transcriptions that keep everything in the parameters' own basis."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,3 +151,33 @@ def test_low_rank_adapters_keep_under_sixteen_bytes_for_each_parameter(paper):
     params = {"lora_a": jnp.ones((4096, 8)), "lora_b": jnp.ones((8, 4096))}
     state = jax.eval_shape(gx.soap(0.1, paper=paper).init, params)
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) < 16 * 2 * 8 * 4096
+
+
+@contextlib.contextmanager
+def rounded_products(mantissa_bits):
+    """Round the operands of each product that asks for no precision, as an accelerator does."""
+    exact = jax.lax.dot_general_p.bind
+
+    def bind(*operands, precision, **settings):
+        if precision is None:
+            operands = [jax.lax.reduce_precision(x, 8, mantissa_bits) for x in operands]
+        return exact(*operands, precision=precision, **settings)
+
+    jax.clear_caches()
+    with mock.patch.object(jax.lax.dot_general_p, "bind", bind):
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("mantissa_bits", [10, 7], ids=["TF32", "bfloat16"])
+def test_gradients_of_low_rank_survive_an_accelerators_rounding(mantissa_bits):
+    normal = np.random.default_rng(0).normal
+    one_subspace = normal(size=(192, 4)) @ normal(size=(25, 4, 4)) @ normal(size=(4, 192))
+    new_subspaces = normal(size=(25, 192, 4)) @ normal(size=(25, 4, 192))
+    grads = np.float32(np.stack([one_subspace, new_subspaces], 1))
+    tx = gx.scale_by_soap(axes={"": (1, 2)})
+    exact = all_updates(tx, grads)
+    with rounded_products(mantissa_bits):
+        rounded = all_updates(tx, grads)
+    cosines = (exact * rounded).mean((2, 3)) / 0.2**2
+    assert cosines.min() > 0.9 and np.abs(exact - rounded).max() > 1e-5
