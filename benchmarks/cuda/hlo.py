@@ -121,7 +121,9 @@ def _matmul(instruction: Instruction) -> float:
         return sum(_matmul(inner) for callee in instruction.callees for inner in callee)
     left = instruction.inputs[0]
     depth = math.prod(left.shape[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
-    return 2 * instruction.results[0].size * depth * (left.itemsize / 2)
+    # Full precision bypasses the tensor cores: an H100 peaks at 67 TFLOPS, against 989 in bfloat16.
+    is_full = re.search(r"operand_precision\W+highest", instruction.attributes, re.I)
+    return 2 * instruction.results[0].size * depth * (989 / 67 if is_full else left.itemsize / 2)
 
 
 def _names(text: str) -> list[str]:
