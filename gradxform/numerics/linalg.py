@@ -41,8 +41,17 @@ def diagonal(x: Array) -> Array:
 
 
 def eigenvectors(x: Array) -> Array:
-    """Those of Hermitian matrices, in columns, the largest eigenvalue first."""
-    return _decompose(lambda x: jnp.linalg.eigh(x)[1][..., ::-1], x)
+    """Those of positive semidefinite matrices, in columns, the largest eigenvalue first.
+
+    A row of zeros gets exactly its own unit vector, and is not mixed into the rest of a null space.
+    """
+    is_zero, index = diagonal(x) == 0, jnp.arange(x.shape[-1])
+    # Distinct negative eigenvalues set those rows apart, and sort their vectors last.
+    apart = x - identity_like(x) * jnp.where(is_zero, 1 + index, 0)[..., None].astype(x.dtype)
+    vectors = _decompose(lambda x: jnp.linalg.eigh(x)[1][..., ::-1], apart)
+    is_last = index[::-1] < is_zero.sum(-1, keepdims=True)
+    is_exact = is_zero[..., :, None] | is_last[..., None, :]
+    return jnp.where(is_exact, jnp.abs(vectors).round().astype(x.dtype), vectors)
 
 
 def orthonormal(x: Array) -> Array:

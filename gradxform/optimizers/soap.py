@@ -133,24 +133,41 @@ class PaperSoap(InEigenbases):
         return super().slots | {"rotated_nu": Slot(nonnegative=True)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        def find(factor: Array) -> Array:
-            return lax.cond(step.count == 0, eigenvectors, orthonormal, factor)
-
         b1, b2, t = self.b1, self.b2, step.count + 1.0
-        grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # a factor sums its squares
+        grad = clamp(grad, 2.0 ** (jnp.finfo(grad.dtype).maxexp // 3))  # A factor sums its squares.
         g = rotate(grad, slots)
-        self.accumulate(slots, g, g)
         slots["rotated_mu"] = b1 * slots["rotated_mu"] + (1 - b1) * g
-        self.refresh(slots, step.count % self.refresh_every == 0, find)
-        slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(rotate(grad, slots))
+        slots["rotated_nu"] = b2 * slots["rotated_nu"] + (1 - b2) * abs_sq(g)
         m_hat, v_hat = slots["rotated_mu"] / (1 - b1**t), slots["rotated_nu"] / (1 - b2**t)
-        # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero. The
-        # first step's rotated gradient is diagonal but for the far larger errors of `eigh`.
-        spacing = jnp.finfo(v_hat.dtype).eps
-        noise = jnp.where(step.count == 0, 8 * spacing**0.5, spacing) * jnp.abs(m_hat).max(
-            (-2, -1), keepdims=True
-        )
-        return rotate_back(m_hat / (jnp.maximum(safe_sqrt(v_hat), noise) + self.eps), slots)
+        # Rotating leaves rounding errors in `m`, even where `v` happens to be exactly zero.
+        noise = jnp.finfo(v_hat.dtype).eps * jnp.abs(m_hat).max((-2, -1), keepdims=True)
+        direction = rotate_back(m_hat / (jnp.maximum(safe_sqrt(v_hat), noise) + self.eps), slots)
+        self._update_bases(slots, g, step.count)
+        return direction
+
+    def _update_bases(self, slots: Slots, g: Array, count: Array) -> None:
+        """Find a matrix's bases exactly at its first nonzero gradient, and refine them when due."""
+        b1, b2, t = self.b1, self.b2, count + 1.0
+        was_zero = ~_diagonal(slots, "left").any(-1)
+        self.accumulate(slots, g, g)
+        is_first = (was_zero & _diagonal(slots, "left").any(-1))[:, None, None]
+        is_due = count % self.refresh_every == 0
+
+        def find(factor: Array) -> Array:
+            def start(turn: Array) -> Array:
+                return jnp.where(is_first, eigenvectors(factor), turn)
+
+            turn = jnp.where(is_due, orthonormal(factor), identity_like(factor))
+            return run_if(is_first.any(), start, turn)
+
+        self.refresh(slots, is_due | is_first.any(), find)
+        # A second moment cannot be rotated. After one gradient, the momentum gives it exactly.
+        # Later the paper keeps it as it is, so a sharp turn could leave it far below the momentum's
+        # square. The floor keeps Adam's ratio within 2, and seldom binds otherwise.
+        square, nu = abs_sq(slots["rotated_mu"]), slots["rotated_nu"]
+        floor = jnp.where(is_due, (1 - b2**t) / (2 * (1 - b1**t)) ** 2, 0) * square
+        first_nu = (1 - b2) / (1 - b1) ** 2 * square
+        slots["rotated_nu"] = jnp.where(is_first, first_nu, jnp.maximum(nu, floor))
 
 
 @transformation
@@ -245,12 +262,16 @@ def rotate_back(x: Array, bases: Slots) -> Array:
     return x @ adjoint(bases["right_basis"]) if "right_basis" in bases else x
 
 
+def _diagonal(slots: Slots, side: str) -> Array:
+    """A factor's diagonal in its basis, which estimates its eigenvalues."""
+    return diagonal(slots[side]) if f"{side}_basis" in slots else slots[side]
+
+
 def _eigenvalues(slots: Slots, dtype: Any) -> tuple[Array, Array]:
     """Each factor's, over their mean and damped, shaped to broadcast along its axis."""
 
     def relative(side: str) -> Array:
-        values = diagonal(slots[side]) if f"{side}_basis" in slots else slots[side]
-        values = jnp.maximum(values, 0)
+        values = jnp.maximum(_diagonal(slots, side), 0)
         return (values / nonzero(values.mean(-1, keepdims=True)) + DAMPING).astype(dtype)
 
     return relative("left")[:, :, None], relative("right")[:, None, :]

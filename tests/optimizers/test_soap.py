@@ -17,16 +17,19 @@ either = pytest.mark.parametrize("paper", [False, True], ids=["default", "paper"
 
 
 def paper_form(grads, every):
+    """Step, then refresh. The bases start as the identity."""
     left = right = m = v = 0
+    ql, qr = (np.eye(n) for n in grads[0].shape)
     for t, g in enumerate(grads, 1):
-        left, right = 0.9 * left + 0.1 * g @ g.T, 0.9 * right + 0.1 * g.T @ g
         m = 0.9 * m + 0.1 * g
-        if t == 1:
-            ql, qr = (np.linalg.eigh(x)[1][:, ::-1] for x in (left, right))
-        elif (t - 1) % every == 0:
-            ql, qr = np.linalg.qr(left @ ql)[0], np.linalg.qr(right @ qr)[0]
         v = 0.9 * v + 0.1 * (ql.T @ g @ qr) ** 2
         yield ql @ (ql.T @ m @ qr / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.9**t)) + 1e-4)) @ qr.T
+        left, right = 0.9 * left + 0.1 * g @ g.T, 0.9 * right + 0.1 * g.T @ g
+        if t == 1:
+            ql, qr = (np.linalg.eigh(x)[1][:, ::-1] for x in (left, right))
+            v = 0.1 * (ql.T @ g @ qr) ** 2
+        elif (t - 1) % every == 0:
+            ql, qr = np.linalg.qr(left @ ql)[0], np.linalg.qr(right @ qr)[0]
 
 
 def default_form(grads, every):
@@ -122,10 +125,39 @@ def test_gradients_far_below_eps_give_small_steps():
     assert_close(all_updates(gx.scale_by_soap(), 1e-7 * grads).std((1, 2)), [0.2] * 5, atol=0.01)
 
 
-def test_the_papers_first_step_is_the_orthogonalized_gradient_in_float32_too():
-    grad = np.float32(np.random.default_rng(0).normal(size=(16, 16)))
-    u, _, vt = np.linalg.svd(grad)
-    assert_close(all_updates(gx.scale_by_soap(paper=True), grad[None])[0], u @ vt, atol=0.02)
+def paper_steps(*cases):
+    """The steps for each sequence of gradients, all run as one stack."""
+    tx = gx.scale_by_soap(paper=True, axes={"": (1, 2)})
+    return all_updates(tx, np.float32(np.stack(cases, 1))).swapaxes(0, 1)
+
+
+def test_the_paper_form_finds_its_bases_at_each_matrixs_first_nonzero_gradient():
+    grads = np.random.default_rng(0).normal(size=(8, 6, 6))
+    late = np.concatenate([0 * grads[:2], grads[:-2]])
+    prompt, delayed = paper_steps(grads, late)
+    assert_close(prompt, np.array(list(paper_form(grads, 10))), atol=5e-3)
+    t = np.arange(1, 7)[:, None, None]  # Only Adam's corrections count the two empty steps.
+    assert_close(delayed[2:], prompt[:-2] * np.sqrt((1 - 0.9**t) / (1 - 0.9 ** (t + 2))), atol=1e-4)
+
+
+def test_the_paper_forms_steps_keep_adams_size_across_a_refresh():
+    noise, t = np.random.default_rng(0).normal(size=(25, 16, 16)), np.arange(25)[:, None, None]
+    scales = np.logspace(-3, 0, 16)[:, None]
+    zero_first, misleading_first = paper_steps(
+        np.where(t > 0, noise * scales, 0), noise * np.where(t > 0, scales, 1e-3 * scales[::-1])
+    )
+    assert np.abs(zero_first[10:]).max() < 1.5 and np.abs(misleading_first[10:]).max() < 3
+
+
+@pytest.mark.parametrize("shape", [(24, 8), (8, 24)])
+def test_rows_and_columns_whose_gradient_is_always_zero_stay(shape):
+    grads = np.random.default_rng(0).normal(size=(35, *shape))
+    grads[:, 1::3], grads[:, :, 2] = 0, 0
+    waking = grads.copy()
+    waking[5:, 4] = grads[5:, 0]
+    steps, woken = paper_steps(grads, waking)
+    assert not steps[:, 1::3].any() and not steps[:, :, 2].any() and steps[:, 0].any()
+    assert not woken[:, [1, 7]].any() and woken[5:, 4].any()
 
 
 @pytest.mark.parametrize(
