@@ -1,8 +1,8 @@
 """Which leaves Muon and SOAP take: the hidden matrices, or those that the user names."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 
@@ -10,8 +10,12 @@ from gradxform.matrices.axes import infer_matrix
 from gradxform.matrices.kinds import LeafKind, classify
 from gradxform.matrices.matrix import PLAIN, Matrix
 from gradxform.matrices.parameters import Parameter, parameters
-from gradxform.trees.masks import Mask, Pattern, as_mask
+from gradxform.trees.masks import Mask, MaskLike, Pattern, as_mask
 from gradxform.trees.paths import FlatTree, describe, is_hole
+
+_Side: TypeAlias = int | Sequence[int]
+# For each pattern, `(inputs, outputs)`, or a dict with the keys "inputs", "outputs" and "splits".
+AxesLike: TypeAlias = Mapping[Any, Sequence[_Side] | Mapping[str, _Side]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Matrices(Mask):
     inverted: bool = False
 
     @classmethod
-    def of(cls, matrices: Any, axes: Mapping[Any, Any] | None) -> "Matrices":
+    def of(cls, matrices: MaskLike | None, axes: AxesLike | None) -> "Matrices":
         """Read the user's `matrices` and `axes` arguments."""
         if not isinstance(axes, Mapping | None):
             raise TypeError(f"`axes` must map patterns to (inputs, outputs), but is {axes!r}.")
@@ -33,6 +37,11 @@ class Matrices(Mask):
 
     def others(self) -> "Matrices":
         return dataclasses.replace(self, inverted=True)
+
+    def within(self, mask: MaskLike | None) -> Mask:
+        """Those of these leaves that the user's `mask` selects, or all if it is `None`."""
+        other = as_mask(mask)
+        return self if other is None else _Both(self, other)
 
     def select(self, flat: FlatTree) -> set[str]:
         paths = set(flat.cached(dataclasses.replace(self, inverted=False).choose))
@@ -51,7 +60,7 @@ class Matrices(Mask):
                 if inferred := infer_matrix(param):
                     kinds[path] = LeafKind.of(param, "matrix", "named in `matrices=`", inferred)
                 else:
-                    kinds[path] = LeafKind("unclear", "named in `matrices=`, but its axes are not")
+                    kinds[path] = LeafKind("unclear", "named in `matrices=`, but of unknown axes")
             elif chosen is not None and kinds[path].kind != "other":
                 kinds[path] = LeafKind("other", "not in `matrices=`", layers=kinds[path].layers)
         return kinds
@@ -81,6 +90,15 @@ class Matrices(Mask):
                 "the matrices with `matrices=` or `axes=`, or pass `matrices=[]` if there are none."
             )
         return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class _Both(Mask):
+    first: Mask
+    second: Mask
+
+    def select(self, flat: FlatTree) -> set[str]:
+        return self.first.select(flat) & self.second.select(flat)
 
 
 def layer_axes(flat: FlatTree) -> dict[str, tuple[int, ...]]:

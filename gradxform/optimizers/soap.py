@@ -4,7 +4,7 @@ The momentum and the factors are kept in those bases, so a factor's diagonal hol
 and a step needs only six matrix products. An axis too long for a factor keeps only that diagonal.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from gradxform.engine.rule import Rule, Slots, Step
 from gradxform.interop.transformation import transformation
-from gradxform.matrices.choice import Matrices
+from gradxform.matrices.choice import AxesLike, Matrices
 from gradxform.numerics.arguments import (
     Decay,
     Positive,
@@ -38,6 +38,7 @@ from gradxform.optimizers.adam import ScaleByAdam
 from gradxform.optimizers.regularizers import decayed
 from gradxform.optimizers.scaling import descend
 from gradxform.storage.slot import Slot
+from gradxform.trees.masks import MaskLike
 from gradxform.wrappers.chain import chain
 
 SIDES = {"left": -2, "right": -1}  # each factor, and its axis of the matrix
@@ -176,8 +177,8 @@ def scale_by_soap(
     b2: ScalarOrSchedule = 0.9,
     eps: Scalar = 1e-8,
     *,
-    matrices: Any = None,
-    axes: Mapping[Any, Any] | None = None,
+    matrices: MaskLike | None = None,
+    axes: AxesLike | None = None,
     adam_b2: ScalarOrSchedule = 0.95,
     refresh_every: int = 10,
     max_factor_size: int | None = None,
@@ -209,9 +210,9 @@ def soap(
     eps: Scalar = 1e-8,
     *,
     weight_decay: ScalarOrSchedule = 0.0,
-    mask: Any = None,
-    matrices: Any = None,
-    axes: Mapping[Any, Any] | None = None,
+    mask: MaskLike | None = None,
+    matrices: MaskLike | None = None,
+    axes: AxesLike | None = None,
     adam_b2: ScalarOrSchedule = 0.95,
     refresh_every: int = 10,
     max_factor_size: int | None = None,

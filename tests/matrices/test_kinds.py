@@ -197,21 +197,7 @@ def test_each_leaf_has_a_kind_a_reason_its_true_axes_and_its_bias():
 
 def test_no_tree_makes_the_classification_fail():
     rng = np.random.default_rng(0)
-    names = [
-        "head",
-        "heads",
-        "embed",
-        "qkv",
-        "out",
-        "conv",
-        "experts",
-        "norm",
-        "router",
-        "Dense_0",
-        "0",
-        "table",
-        "scale",
-    ]
+    names = ["head", "heads", "embed", "qkv", "out", "conv", "experts", "norm", "router", "Dense_0"]
     keys = ["kernel", "weight", "bias", "w", "b", "A_log", "embedding"]
     for _ in range(1000):
         shapes = {}

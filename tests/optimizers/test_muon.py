@@ -1,5 +1,6 @@
 """Muon against a singular value decomposition."""
 
+import inspect
 import itertools
 
 import jax.numpy as jnp
@@ -101,3 +102,49 @@ def test_a_large_matrix_takes_the_same_steps_as_its_small_twin():
     large = np.pad(small, [(0, 224), (0, 384)])
     assert_close(direction(large)[:32, :128], 2 * direction(small), atol=1e-3)
     assert not direction(0 * large).any()
+
+
+OPTAX_KEYWORDS = {
+    "adam_weight_decay": 0.25,
+    "adam_b1": 0.5,
+    "adam_b2": 0.999,
+    "adam_eps_root": 0.1,
+    "consistent_rms": 0.4,
+    "weight_decay": 0.5,
+}
+
+
+def test_optaxs_keywords_give_optaxs_steps():
+    params, grads = tree(0)["dense"], tree(1, steps=(3,))["dense"]
+    ours = scan(gx.muon(0.1, **OPTAX_KEYWORDS), params, grads)[0]
+    theirs = scan(optax.contrib.muon(0.1, beta=0.9, **OPTAX_KEYWORDS), params, grads)[0]
+    assert_close(ours["bias"], theirs["bias"], atol=1e-5)
+    # The two iterations leave the singular values at different points near 1.
+    moved = np.linalg.norm(theirs["kernel"] - params["kernel"])
+    assert np.linalg.norm(ours["kernel"] - theirs["kernel"]) < 0.25 * moved
+    grad = grads["kernel"][0]
+    assert_close(direction(grad, consistent_rms=0.4), 2 * direction(grad))
+
+
+def test_each_decay_reaches_its_own_leaves_within_the_mask():
+    params = {"a": jnp.ones((4, 4)), "b": jnp.ones((4, 4)), "u": jnp.ones(4), "v": jnp.ones(4)}
+    decays = {"weight_decay": 0.5, "adam_weight_decay": 0.125}
+    tx = gx.muon(2.0, weight_decay_mask=["a", "u"], mu_dtype="bfloat16", **decays)
+    updates, state = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+    assert [float(x.mean()) for x in updates.values()] == [-1, 0, -0.25, 0]
+    assert state.trace["a"].dtype == state.mu["u"].dtype == jnp.bfloat16
+
+
+def test_each_of_optaxs_keywords_is_taken_or_explained():
+    theirs, ours = (inspect.signature(f).parameters for f in (optax.contrib.muon, gx.muon))
+    for name in theirs.keys() - ours.keys():
+        with pytest.raises(TypeError, match=f"optax's `{name}`. (Remove it|Choose|Use)"):
+            gx.muon(0.1, **{name: theirs[name].default})
+
+
+def test_groups_give_adamw_a_rate_of_its_own():
+    params, grads = tree(0)["dense"], tree(1, steps=(3,))["dense"]
+    tx = gx.groups({tuple(gx.muon_matrices(params)): gx.muon(0.1), "*": gx.adamw(0.01)})
+    new = scan(tx, params, grads)[0]
+    assert_close(new["kernel"], scan(gx.muon(0.1), params, grads)[0]["kernel"])
+    assert_close(new["bias"], scan(optax.adamw(0.01), params, grads)[0]["bias"])
