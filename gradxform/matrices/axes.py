@@ -105,7 +105,7 @@ def _split_if_fused(param: Parameter, matrix: Matrix) -> Matrix:
 
 def _orders(param: Parameter) -> tuple[bool, ...]:
     """Whether outputs come first, as in Equinox and PyTorch, with the likelier answer first."""
-    if param.has_key("kernel"):
+    if param.has_key("kernel") and len(param.shape) > 2:
         return (False,)
     return (True, False) if param.has_key(".*weight") else (False, True)
 

@@ -18,7 +18,7 @@ Reasons = dict[Parameter, str]
 _EMBEDDING = r"[a-z]*embed[a-z]*|embs?|wte|wpe"
 _HEAD_WORD = r"(?<!multi.)(lm)?heads?|logits|classifier"
 _VECTOR = r"bias(es)?|scales?"
-_MATRIX = r"w[a-z]?|weights?|kernel|matrix|proj(ection)?|lora|dense|linear|experts?"
+_MATRIX = r"w[a-z]?|weights?|kernel|matrix|proj(ection)?|lora|dense|linear|einsum|experts?"
 # Whole names.
 _NETWORK = r".*_(net|network|model|tower)(_\d+)?"  # It has hidden layers, whatever its other words.
 _TABLE = r"shared|cls|(.*_)?(tokens?|table)|(.*_)?(rel)?pos(itions?|itional)?(_.*)?"
@@ -135,7 +135,7 @@ class _Model:
             return "named as an embedding" if _has_word(param.keys, _EMBEDDING) else None
         # `patch_embed/proj` embeds the input, but `time_emb_proj` projects an embedding.
         names = (keys[-1] for keys in _modules(param) if self.sizes[keys] == 1)
-        is_embedding = any(_ends_with(name, _EMBEDDING) for name in names)
+        is_embedding = any(_ends_with(name, f"({_EMBEDDING})(_in|_out|_layer)?") for name in names)
         return "the only layer of an embedding" if is_embedding else None
 
     def named_heads(self, root: int) -> Reasons:

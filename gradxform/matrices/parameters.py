@@ -60,7 +60,8 @@ class Parameter:
     @property
     def is_linear(self) -> bool:
         """Whether it surely multiplies a layer's input, unlike a gain or a lookup table."""
-        return self.has_key("kernel") or not (self.bias is None or self.is_gain)
+        is_named = self.has_key("kernel") or self.is_named(".*_proj") or self.module == "Linear"
+        return is_named or not (self.bias is None or self.is_gain)
 
 
 def parameters(flat: FlatTree) -> dict[str, Parameter]:

@@ -157,8 +157,23 @@ def test_a_word_in_a_dense_layers_name_does_not_hide_it(name, key, bias):
     assert kinds(mlp([name], (8, 16), key, bias))[f"{name}/{key}"] == "matrix"
 
 
+def test_a_projection_of_an_embedding_needs_no_bias_to_be_a_matrix():
+    linear = eqx.nn.Linear(8, 16, use_bias=False, key=KEY)
+    params = {"time_emb_proj": shaped({"weight": (16, 8)}), "emb_to_hidden": linear}
+    assert choose(params).keys() == {"time_emb_proj/weight", "emb_to_hidden/weight"}
+
+
+@pytest.mark.parametrize("key", ["kernel", "weight", "w"])
+@pytest.mark.parametrize("outputs", [0, 1])
+def test_a_bias_tells_a_matrixs_outputs_whatever_its_key(key, outputs):
+    shapes = {key: (8, 24), "b" if key == "w" else "bias": ((8, 24)[outputs],)}
+    found = classify(FlatTree.of(shaped(shapes)))[key]
+    assert found.matrix == Matrix((1 - outputs,), (outputs,)) and found.bias in shapes
+
+
 def test_an_embedding_may_be_one_layer_but_not_a_network():
     shapes = {"patch_embed": mlp(["proj"], (48, 8)), "time_embedding": mlp("ab", (4, 8, 8))}
+    shapes |= mlp(["input_embedding_layer"], (5, 8))
     assert list(choose(shaped(shapes))) == ["time_embedding/a/kernel", "time_embedding/b/kernel"]
 
 
