@@ -1,6 +1,6 @@
 """Moving one slot into the format and onto the devices that the new state has for it."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from gradxform.conversion.reading import Cell, Entry
 from gradxform.engine import boundary
-from gradxform.engine.columns import Column
 from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.plan import Plan
 from gradxform.engine.stage import Stage
 from gradxform.engine.state import State
-from gradxform.storage import formats
+from gradxform.engine.units import Unit
+from gradxform.storage import codes
 from gradxform.storage.formats import Stored
-from gradxform.storage.policy import pack_array
-from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe
+from gradxform.trees.paths import PyTree, describe
 
 
 def outline(stage: Stage, params: PyTree, omitted: Container[str]) -> Any:
@@ -33,15 +33,13 @@ def outline(stage: Stage, params: PyTree, omitted: Container[str]) -> Any:
 class _Outline(Pipeline):
     omitted: Container[str]
 
-    def init(self, params: Leaves, flat: FlatTree) -> State:
-        def fill(column: Column, leaves: Leaves) -> dict[str, Stored]:
-            return {
-                path: jax.tree.map(_abstract, stored) if path in self.omitted else stored
-                for path, leaf in leaves.items()
-                for stored in column.initial({path: leaf}, flat).values()
-            }
+    def init(self, plan: Plan, fill: Callable[[Unit, str], Stored] = Unit.initial) -> State:
+        def outlined(unit: Unit, name: str) -> Stored:
+            stored = fill(unit, name)
+            is_omitted = unit.leaf.path in self.omitted and fill is Unit.initial
+            return jax.tree.map(_abstract, stored) if is_omitted else stored
 
-        return self.build(params, flat, fill)
+        return super().init(plan, outlined)
 
 
 def move(source: Entry, target: Entry) -> None:
@@ -73,10 +71,9 @@ def load(source: Entry, target: Entry) -> jax.Array:
 
 def store(value: jax.Array, target: Entry) -> None:
     """Fill a slot with the nearest values that its format has."""
-    has_rows = target.scale is not None and target.scale.value.ndim > 0
-    dtype = target.data.value.dtype
-    value = value if dtype.kind == "c" else jnp.real(value)  # optax's squares may be complex
-    data, scale = pack_array(value, dtype, has_rows)
+    form = Stored(target.data.value, target.scale and target.scale.value).format
+    value = value if form.dtype.kind == "c" else jnp.real(value)  # optax's squares may be complex
+    data, scale = form.pack(value)
     put(target.data, data)
     if target.scale:
         put(target.scale, scale)
@@ -88,7 +85,7 @@ def put(cell: Cell, value: Any) -> None:
     cell.value = _place(value, _sharding(cell.value))
 
 
-_decode, _minifloats = jax.jit(formats.decode), jax.jit(formats.minifloats)
+_decode, _minifloats = jax.jit(lambda x: x.format.decode(x)), jax.jit(codes.minifloats)
 
 
 def _format(entry: Entry) -> list[Any]:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from gradxform.conversion import meanings
 from gradxform.conversion.reading import Cell, Entry, Key, Record
 from gradxform.engine.rule import Rule
-from gradxform.engine.stage import find
 from gradxform.matrices.choice import Matrices
 from gradxform.trees.masks import near_paths
-from gradxform.trees.paths import FlatTree, describe
+from gradxform.trees.paths import FlatTree, describe, find
 
 NO_STEP = (
     "The saved state does not count its steps, which schedules, noise and rounding depend on. Pass "

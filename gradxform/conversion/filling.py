@@ -12,8 +12,7 @@ import numpy as np
 from gradxform.conversion import arrays, errors, meanings
 from gradxform.conversion.meanings import TRANSLATIONS, WEIGHTS, WINDOW, meaning
 from gradxform.conversion.reading import TOTALS, Cell, Entry, Record, in_cells, is_disposable, read
-from gradxform.engine.freezing import Trained
-from gradxform.engine.stage import walk
+from gradxform.engine.plan import Plan
 from gradxform.interop.optax_stage import OptaxStage
 from gradxform.interop.transformation import as_stage
 from gradxform.numerics.arguments import check_count
@@ -61,7 +60,8 @@ class _Conversion:
         self, saved: Any, tx: Any, params: PyTree, optimizer: str | None, step: int | None
     ) -> None:
         stage, self.flat = as_stage(tx), FlatTree.of(params)
-        self.trained = Trained.of(stage, self.flat)
+        self.plan = Plan.of(stage, self.flat)
+        self.waiting = {path: x for path, x in self.plan.leaves.items() if x.first_step}
         self.saved = read(in_cells(saved), self.flat)
         errors.check_is_state(saved, self.saved)
         self.step, self.is_step_given = _step(self.saved, step), step is not None
@@ -78,11 +78,11 @@ class _Conversion:
         if isinstance(stage, OptaxStage):
             self.state = in_cells(tx.init(params))
         else:
-            omitted = frozenset(self.known - self.trained.first_step.keys())
+            omitted = frozenset(self.known - self.waiting.keys())
             self.state = in_cells(arrays.outline(stage, params, omitted))
             # `freeze` shares the state of the stage inside it, which the walk yields first.
-            parts = walk(stage, self.flat, self.state)[::-1]
-            self.stages = {id(part.state): part.stage for part in parts}
+            parts = list(self.plan.walk(self.state))[::-1]
+            self.stages = {id(part.state): part.plan.stage for part in parts}
         self.new = read(self.state, self.flat)
 
     def run(self) -> Any:
@@ -101,7 +101,7 @@ class _Conversion:
             return False
         entries = [e for record in self.new if group in record.lineage for e in record.entries]
         paths = {e.path for e in entries if meaning(e) not in (WINDOW, *WEIGHTS)}
-        return bool(paths) and paths.isdisjoint(self.known | self.trained.first_step.keys())
+        return bool(paths) and paths.isdisjoint(self.known | self.waiting.keys())
 
     def fill(self, record: Record) -> None:
         sources = {entry: source for entry in record.entries if (source := self.take(entry))}
@@ -157,7 +157,8 @@ class _Conversion:
 
     def fill_slot(self, target: Entry, source: Entry | None, count: int) -> None:
         path, record = target.path, target.record
-        wait = (self.trained.first_step if record.depth else self.trained.first_call).get(path)
+        leaf = self.waiting.get(path)
+        wait = None if leaf is None else leaf.first_step if record.depth else leaf.first_call
         if wait is not None and wait >= count:  # the leaf has yet to start, and does so afresh
             self.restarted.add(path)
             return
@@ -193,7 +194,9 @@ class _Conversion:
         fills = {entry: _filling(source.record) for entry, source in sources.items()}
         calls, weight = filling = max(fills.values(), default=(0, 0))
         for entry in record.entries:
-            is_waiting = self.trained.first_step.get(entry.path, 0) > self.step
+            is_waiting = (
+                entry.path in self.waiting and self.waiting[entry.path].first_step > self.step
+            )
             if fills.get(entry, (0, 0)) != filling and not is_waiting:
                 raise errors.window_lacks(entry.path, calls, self.step)
         for target, source in sources.items():
@@ -224,7 +227,7 @@ class _Conversion:
                 _set(cell, meanings.learning_rate(self.stages[id(record.node)].rules, count - 1))
 
     def check_nothing_is_left(self) -> None:
-        frozen = self.flat.leaves.keys() - self.trained.leaves.keys()
+        frozen = self.flat.leaves.keys() - self.plan.leaves.keys()
         left = [e for path, entries in self.unused.items() if path not in frozen for e in entries]
         for entry in left:
             was = self.meanings[entry]

@@ -122,12 +122,12 @@ def schedule_free_weights(z: jax.Array, param: Any, record: Record) -> jax.Array
 def learning_rate(rules: tuple[Rule, ...], count: int) -> float | None:
     """The rate of the step that follows `count` others, if these rules have one."""
     step = jnp.asarray(count)
-    rates = [rule._at(step).prepare(step, list) for rule in rules if rule.role == "learning_rate"]
+    rates = [rule._rate(step) for rule in rules if rule.role == "learning_rate"]
     return float(math.prod(rates)) if rates else None
 
 
 def _rules_from(entry: Entry, stage: Any) -> tuple[Rule, ...]:
     """The rule that keeps a slot, and those after it."""
-    columns = stage.columns() if isinstance(stage, Pipeline) else []
+    columns = stage.slot_fields() if isinstance(stage, Pipeline) else []
     owners = [i for i, own in enumerate(columns) if any(c.field == entry.field for c in own)]
     return stage.rules[owners[0] :] if owners else ()

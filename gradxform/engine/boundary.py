@@ -1,37 +1,37 @@
 """Where a user's pytrees enter the engine, and where updates leave it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.chain import Chain
-from gradxform.engine.freezing import Trained
-from gradxform.engine.order import check_order, routes, stepped
-from gradxform.engine.stage import Context, Stage, find, only, walk
+from gradxform.engine.context import Context, Gate, LrScale
+from gradxform.engine.foreign import OptaxState
+from gradxform.engine.order import check_order
+from gradxform.engine.plan import Plan
+from gradxform.engine.runner import Runner
+from gradxform.engine.stage import Stage
 from gradxform.engine.state import State
 from gradxform.numerics import random, rows
-from gradxform.numerics.dtypes import is_half
 from gradxform.numerics.sharding import gathered, sharded_like
+from gradxform.numerics.windows import RowWindow, Window
 from gradxform.storage.policy import Storage
 from gradxform.storage.rounding import representable_update
 from gradxform.trees.arrays import all_jax_arrays, as_arrays
 from gradxform.trees.checks import check_gradients, float_leaves
-from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, is_hole
+from gradxform.trees.paths import FlatTree, PyTree, describe, find, is_hole, only
 from gradxform.trees.rows import Rows
 
 
 def init(stage: Stage, params: PyTree) -> Any:
     """The first state of `stage` for any tree of parameters."""
-    flat = FlatTree.of(as_arrays(params))
-    if any(find(stage, Chain)):
-        check_order(routes(stage, flat).values())
-    trained = Trained.of(stage, flat)
+    plan = Plan.of(stage, FlatTree.of(as_arrays(params)))
     with jax.numpy_dtype_promotion("standard"):
-        state = stage.init(trained.leaves, flat)
-    trained.check_state(stage, flat, state)
-    return state
+        check_order(plan.routes.values())
+        return plan.init()
 
 
 def with_any_leaves(run: Callable[..., Any], grads: PyTree, state: Any, params: PyTree) -> Any:
@@ -52,7 +52,13 @@ def with_any_leaves(run: Callable[..., Any], grads: PyTree, state: Any, params: 
 
 
 def update(
-    stage: Stage, lr_scale: Any, extras: Mapping, grads: PyTree, state: Any, params: PyTree
+    stage: Stage,
+    lr_scale: Any,
+    extras: Mapping[str, Any],
+    grads: PyTree,
+    state: Any,
+    params: PyTree,
+    runner: Runner | None = None,
 ) -> tuple[PyTree, Any]:
     """One update of trees of arrays."""
     if any(find(params, State)) and not any(find(state, State)):
@@ -65,68 +71,82 @@ def update(
     if sparse and params is None:
         raise ValueError("`Rows` need their table: call `update(grads, state, params)`.")
     check_gradients(given, flat, "gradient")
-    trained, floats = Trained.of(stage, flat), only(float_leaves(given), float_leaves(flat))
-    sharded = only(_sharded_leaves(stage, flat), flat.leaves.keys() - sparse)
+    plan, floats = Plan.of(stage, flat), only(float_leaves(given), float_leaves(flat))
+    if params is None and plan.rounded:
+        raise ValueError(
+            f"The gradient of {describe(path := min(plan.rounded))} is {floats[path].dtype}. Small "
+            "steps vanish in half precision unless they are rounded against the parameters, so "
+            "pass those too: `update(grads, state, params)`."
+        )
 
     with jax.numpy_dtype_promotion("standard"):
-        # Stages see only what a replica works on: its share of a leaf, or a table's batch of rows.
-        grads, own, indices = only(floats, trained.leaves), dict(trained.leaves), {}
-        for leaves in grads, own:
-            leaves |= {path: sharded[path].share(leaves[path]) for path in only(sharded, leaves)}
+        # Stages see only what a replica works on: a table's batch of rows, or its share of a leaf.
+        grads, own, windows = only(floats, plan.leaves), plan.params, {}
         for path, x in only(sparse, grads).items():
-            indices[path], grads[path] = rows.merged(x.indices, x.values, len(own[path]))
-            own[path] = rows.take(own[path], indices[path])
+            indices, grads[path] = rows.merged(x.indices, x.values, len(own[path]))
+            windows[path] = RowWindow(indices, len(own[path]))
+            own[path] = windows[path].take(own[path])
+        runner, gate = runner or Runner(windows), Gate(started=plan.started(state))
+        sharded = only(plan.sharded, grads.keys() - windows)
+        for path in only(grads, sharded.keys() | gate.started):
+            arrays, scalars = (grads[path], own[path]), (sharded.get(path), gate.started.get(path))
+            grads[path], own[path] = runner.run([path], _enter, arrays, None, scalars)[0]
 
-        context = Context(flat, None if params is None else own, lr_scale, extras=extras)
-        context = context.replace(delays=trained.first_call, rows=indices)
-        updates, new_state = stage.update(trained.thawed(grads, stage, state), state, context)
-        updates = _round(stage, state, trained.thawed(updates, stage, state), grads, context)
+        scale = LrScale(lr_scale, plan)
+        context = Context(None if params is None else own, gate, scale, extras, runner)
+        updates, new_state = plan.update(grads, state, context)
+        updates = scale.apply(updates, context)
+        seed = random.step_seed(stage.calls(state)) if plan.rounded else None
 
-        def whole(path: str, param: jax.Array) -> Any:
+        def result(path: str, param: jax.Array) -> Any:
             dtype = jnp.promote_types(param.dtype, floats.get(path, param).dtype)
-            if path in sparse:  # a frozen table gets no rows, since dense zeros would cost a pass
-                values = updates.get(path, sparse[path].values[:0])
-                return Rows(indices.get(path, ()), values.astype(dtype))
-            step = (updates[path] if path in updates else jnp.zeros_like(param)).astype(dtype)
-            step = gathered(step, sharded[path].axis) if path in sharded else step
-            return sharded_like(step, param)
+            if path not in updates:  # a frozen table gets no rows, since zeros would cost a pass
+                is_rows = path in sparse
+                zeros = jnp.zeros_like(sparse[path].values[:0] if is_rows else param, dtype)
+                return Rows((), zeros) if is_rows else sharded_like(zeros, param)
+            seeds = (seed, random.name_seed(path)) if path in plan.rounded else None
+            like = own[path] if path in windows else param
+            arrays = updates[path], own[path], grads.get(path), like
+            scalars = (
+                None if path in windows else plan.sharded.get(path),
+                gate.started.get(path),
+                seeds,
+            )
+            step = runner.run([path], functools.partial(_leave, dtype), arrays, None, scalars)[0]
+            return Rows(windows[path].indices, step) if path in windows else step
 
-        result = {path: whole(path, x) for path, x in flat.leaves.items() if not is_hole(x)}
-    return flat.build(result), new_state
+        results = {path: result(path, x) for path, x in flat.leaves.items() if not is_hole(x)}
+    chex.assert_trees_all_equal_shapes_and_dtypes(_own_types(new_state), _own_types(state))
+    return flat.build(results), new_state
 
 
-def _sharded_leaves(stage: Stage, flat: FlatTree) -> dict[str, Any]:
-    """The storage policy of each leaf that is under `shard_state`."""
-    found: dict[str, Storage] = {}
-    for part in walk(stage, flat):
-        own = [value for value in vars(part.stage).values() if not any(find(value, Stage))]
-        for storage in find(own, Storage):
-            found |= dict.fromkeys(part.paths if storage.axis else (), storage)
-    return found
+def _enter(window: Window | None, arrays: Any, stored: None, scalars: Any) -> tuple[Any, None]:
+    """A replica's share of a gradient and its parameter. A leaf yet to start has zero gradient."""
+    (grad, param), (storage, started) = arrays, scalars
+    grad = grad if started is None else jnp.where(started, grad, 0)
+    return jax.tree.map((storage or Storage()).share, (grad, param)), None
 
 
-def _round(stage: Stage, state: Any, updates: Leaves, grads: Leaves, context: Context) -> Leaves:
-    """Make the updates that are final steps into ones that half precision cannot lose."""
-    params = context.params
-    half = {path for path, x in (grads if params is None else params).items() if is_half(x)}
-    if not half and context.lr_scale is None:
-        return updates
-    steps = stepped(routes(stage, context.flat))
-    if context.lr_scale is not None and updates and not steps:
-        raise ValueError(
-            "`lr_scale` reached a transform with no learning rate, which cannot tell whether "
-            "another will apply it. Join the transforms with `gx.chain`, not `optax.chain`."
-        )
-    if not (paths := sorted(half & steps & updates.keys())):
-        return updates
-    if params is None:
-        raise ValueError(
-            f"The gradient of {describe(paths[0])} is {grads[paths[0]].dtype}. Small steps vanish "
-            "in half precision unless they are rounded against the parameters, so pass those too: "
-            "`update(grads, state, params)`."
-        )
-    seed = random.step_seed(stage.calls(state))
-    return updates | {
-        p: representable_update(updates[p], params[p], grads.get(p), seed, random.name_seed(p))
-        for p in paths
-    }
+def _leave(
+    dtype: Any, window: Window | None, arrays: Any, stored: None, scalars: Any
+) -> tuple[jax.Array, None]:
+    """A leaf's update as the user gets it: rounded if it has seeds, and sharded like `whole`."""
+    (update, param, grad, whole), (storage, started, seeds) = arrays, scalars
+    update = update if started is None else jnp.where(started, update, 0)
+    if seeds is not None:
+        update = representable_update(update, param, grad, *seeds, window)
+    update = update.astype(dtype)
+    update = sharded_like(update if storage is None else gathered(update, storage.axis), whole)
+    chex.assert_equal_shape([update, whole])
+    chex.assert_type(update, dtype)
+    return update, None
+
+
+def _own_types(state: Any) -> list[Any]:
+    """The shape and dtype of each array of a state. optax's own arrays may change theirs."""
+
+    def is_optax(node: Any) -> bool:
+        return isinstance(node, OptaxState)
+
+    leaves = jax.tree.leaves(state, is_optax)
+    return [jax.typeof(x.steps if is_optax(x) else x) for x in leaves]

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
-
-from gradxform.engine.order import check_order, count, routes
+from gradxform.engine.context import Context
+from gradxform.engine.order import check_order
 from gradxform.engine.pipeline import Pipeline, only_records
-from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Context, Stage, find
+from gradxform.engine.plan import Plan
+from gradxform.engine.stage import Stage
 from gradxform.engine.state import make_state
 from gradxform.trees.checks import FRESH_STATE
-from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.paths import Leaves
 
 
 class Chain(Stage):
@@ -23,8 +22,8 @@ class Chain(Stage):
 
     stages: tuple[Stage, ...]
 
-    def init(self, params: Leaves, flat: FlatTree) -> Any:
-        return _pack(tuple(stage.init(params, flat) for stage in self.stages if _has_state(stage)))
+    def init(self, plan: Plan) -> Any:
+        return _pack(tuple(part.init() for part in plan.inside if _has_state(part.stage)))
 
     def children(self, state: Any) -> list[tuple[Stage, Any]]:
         size = sum(map(_has_state, self.stages))
@@ -34,27 +33,17 @@ class Chain(Stage):
         remaining = iter(states)
         return [(stage, next(remaining) if _has_state(stage) else None) for stage in self.stages]
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
-        states, active = [], context.active_leaves
-        last = max(n for n, stage in enumerate(self.stages, 1) if n == 1 or not only_records(stage))
-        for index, (stage, part) in enumerate(self.children(state), 1):
-            is_last = context.is_last and index == last
-            is_step = context.is_step or _records_a_step(stage, self.stages[: index - 1], context)
-            inside = context.replace(is_last=is_last, is_step=is_step, active_leaves=active)
-            if context.is_last and index > last:  # `lr_scale` has reached the step already
-                inside = inside.replace(lr_scale=None)
-            if _has_state(stage):
-                given = grads.keys() - active.keys()
-                grads, part = stage.update(grads, part, inside)
-                states.append(part)
-                # A stage such as `accumulate` may give an update to a leaf that had no gradient.
-                active = {
-                    p: active.get(p, False) | jnp.any(x != 0)
-                    for p, x in grads.items()
-                    if p not in given
-                }
-            else:
-                grads, _ = stage.update(grads, make_state({"count": self.calls(state)}), inside)
+    def update(self, plan: Plan, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
+        states = []
+        for part, (stage, old) in zip(plan.inside, self.children(state), strict=True):
+            if not _has_state(stage):
+                grads, _ = part.update(grads, make_state({"count": self.calls(state)}), context)
+                continue
+            updates, new = part.update(grads, old, context)
+            if any(inside.stage.holds_gradients for inside, _ in part.walk()):
+                context = context.replace(gate=context.gate.or_held(updates, grads))
+            grads = updates
+            states.append(new)
         return grads, _pack(states if type(state) is list else tuple(states))
 
 
@@ -68,17 +57,16 @@ def join(stages: Iterable[Stage]) -> Stage:
             else:
                 joined.append(part)
     whole = Chain(tuple(joined)) if len(joined) > 1 else joined[0] if joined else Pipeline.of()
-    check_order(routes(whole, None).values(), is_probed=False)
+    plan = Plan.for_any_tree(whole)
+    check_order(plan.routes.values(), is_probed=False)
+    end = max((i for i, stage in enumerate(joined) if not only_records(stage)), default=0)
+    earlier = [inside for part in plan.inside[:end] for inside, _ in part.walk()]
+    if any(role == "weights" for part in earlier for role, _, _ in part.stage.roles(part)):
+        raise ValueError(
+            "A transform after `average` or `schedule_free` would change the step that it has "
+            "followed. Put the wrapper around the whole chain."
+        )
     return whole
-
-
-def _records_a_step(stage: Stage, earlier: tuple[Stage, ...], context: Context) -> bool:
-    """Whether `stage` records a norm after a learning rate, which `lr_scale` has yet to reach."""
-    if context.lr_scale is None or all(rule.role != "record" for rule in find(stage, Rule)):
-        return False
-    return any(
-        count(route, "learning_rate") for route in routes(Chain(earlier), context.flat).values()
-    )
 
 
 def _has_state(stage: Stage) -> bool:

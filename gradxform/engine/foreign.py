@@ -10,9 +10,3 @@ class OptaxState(NamedTuple):
 
     steps: jax.Array
     inner: Any
-
-
-CANNOT_DELAY = (
-    "An optax transformation counts one step for all leaves, so those of `freeze(until=...)` "
-    "would not start afresh. Use a gradxform optimizer for them."
-)

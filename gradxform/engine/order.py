@@ -1,25 +1,13 @@
 """What the order of stages means for each leaf: whether it gets a step, and whether it is sound."""
 
-import collections
 from collections.abc import Iterable
 
-from gradxform.engine.stage import Role, Stage, walk
-from gradxform.trees.paths import FlatTree
+from gradxform.engine.rule import Role
 
 Route = tuple[tuple[Role, str], ...]  # the roles that a leaf's gradient meets, with their names
 
 _FLIPS = {"learning_rate", "negation"}
 _MAY_FLIP = {*_FLIPS, "unknown"}
-
-
-def routes(stage: Stage, flat: FlatTree | None) -> dict[str, Route]:
-    """The route of each leaf that meets any role."""
-    found: dict[str, Route] = collections.defaultdict(tuple)
-    for part in walk(stage, flat):
-        for role, name, chosen in part.stage.roles(part.paths, flat):
-            for path in chosen:
-                found[path] += ((role, name),)
-    return dict(found)
 
 
 def stepped(found: dict[str, Route]) -> set[str]:

@@ -1,24 +1,26 @@
-"""Lifting a sequence of rules from one array to a tree."""
+"""A sequence of rules as a stage: lifting them from one array to a tree."""
 
 import collections
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.columns import Column
+from gradxform.engine.context import Context
+from gradxform.engine.fields import SlotField
+from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Rule
-from gradxform.engine.run import Run, selected
-from gradxform.engine.stage import Context, Role, Stage, new_counter
+from gradxform.engine.run import Run
+from gradxform.engine.stage import Stage
 from gradxform.engine.state import State, make_state
+from gradxform.engine.units import Unit
 from gradxform.storage.formats import Stored
 from gradxform.storage.policy import Storage
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.paths import Leaves, only
 
 
 class Pipeline(Stage):
@@ -31,28 +33,26 @@ class Pipeline(Stage):
     def of(cls, *rules: Rule) -> "Pipeline":
         return cls(rules, (Storage(),) * len(rules))
 
-    def columns(self) -> list[list[Column]]:
+    def own_rules(self) -> Iterable[tuple[Rule, Storage]]:
+        return zip(self.rules, self.storages, strict=True)
+
+    def slot_fields(self) -> list[list[SlotField]]:
         """Each rule's slots. A second `mu` gets the field `mu_2`."""
-        uses, columns = collections.Counter(["count", "last_learning_rate", "scales"]), []
-        for rule, storage in zip(self.rules, self.storages, strict=True):
-            uses.update(list(rule.slots))
-            fields = {
-                name: name if uses[name] == 1 else f"{name}_{uses[name]}" for name in rule.slots
-            }
-            columns.append([Column(rule, storage, *item) for item in fields.items()])
-        return columns
+        uses = collections.Counter(["count", "last_learning_rate", "scales"])
+
+        def field(name: str, slot: Any, storage: Storage) -> SlotField:
+            uses[name] += 1
+            unique = name if uses[name] == 1 else f"{name}_{uses[name]}"
+            return SlotField(name, unique, storage.bits_of(slot), slot.axes is None)
+
+        return [
+            [field(*x, storage) for x in rule.slots.items()] for rule, storage in self.own_rules()
+        ]
 
     def state_fields(self) -> tuple[str, ...]:
-        slots = [field for rule in self.columns() for column in rule for field in column.fields]
+        slots = [name for own in self.slot_fields() for field in own for name in field.fields]
         rate, records = (bool(self._with_role(role)) for role in ("learning_rate", "record"))
         return ("count", *["last_learning_rate"] * rate, *slots, *["records"] * records)
-
-    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
-        for rule in self.rules:
-            role = rule.role or ("direction" if rule.slots else None)
-            if role is not None and role != "record":
-                chosen = paths if flat is None else selected(rule, dict.fromkeys(paths), flat)
-                yield role, type(rule).__name__, set(chosen)
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, self.state_fields())
@@ -60,46 +60,43 @@ class Pipeline(Stage):
 
     steps = calls
 
-    def init(self, params: Leaves, flat: FlatTree) -> State:
-        return self.build(params, flat, lambda column, leaves: column.initial(leaves, flat))
+    def init(self, plan: Plan, fill: Callable[[Unit, str], Stored] = Unit.initial) -> State:
+        """The state at step zero, in which `fill(unit, name)` gives each slot."""
+        values: dict[str, Any] = {
+            "count": plan.zero(),
+            "last_learning_rate": plan.zero(jnp.float32),
+        }
+        values["records"] = {
+            vars(r)["name"]: plan.zero(jnp.float32) for r in self._with_role("record")
+        }
+        for units, fields in zip(plan.units, self.slot_fields(), strict=True):
+            for field in fields:
+                stored = {p: fill(x, field.name) for p, x in units.items() if field.name in x.slots}
+                values |= field.build(stored, units, plan)
+        return make_state({name: values[name] for name in self.state_fields()})
 
-    def build(self, params: Leaves, flat: FlatTree, fill: Any) -> State:
-        """A state at step zero, in which `fill(column, its parameters)` gives each column."""
-        zero = functools.partial(new_counter, params, flat)
-        values: dict[str, Any] = {"count": zero(), "last_learning_rate": zero(jnp.float32)}
-        values["records"] = {vars(r)["name"]: zero(jnp.float32) for r in self._with_role("record")}
-        for rule, columns in zip(self.rules, self.columns(), strict=True):
-            leaves = selected(rule, params, flat)
-            for column in columns:
-                stored: dict[str, Stored] = fill(column, leaves)
-                values |= column.build(stored, flat, zero)
-        return make_state({field: values[field] for field in self.state_fields()})
-
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
+    def update(self, plan: Plan, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         # optax's stateless transforms accept any state, and programs rely on that.
-        is_stateless = (state is None or type(state) is optax.EmptyState) and not any(
-            self.columns()
-        )
-        count = None if is_stateless else jnp.asarray(self.calls(state))
-        run = Run(grads, state, count, context)
+        is_empty = state is None or type(state) is optax.EmptyState
+        is_stateless = is_empty and not any(self.slot_fields())
+        run = Run(plan, grads, state, None if is_stateless else self.calls(state), context)
         rates, records = [], {}
-        for rule, storage, columns in zip(self.rules, self.storages, self.columns(), strict=True):
-            shared = run.add(rule, storage, columns)
+        for rule, units, fields in zip(self.rules, plan.units, self.slot_fields(), strict=True):
+            shared = run.add(rule, units, fields)
             if rule.role == "learning_rate":
                 rates.append(shared)
-            elif rule.role == "record":  # after the learning rate, the norm is that of the step
-                factor = context.rate_factor if rates or context.is_step else 1
-                records[vars(rule)["name"]] = shared * factor
+            elif rule.role == "record":
+                name = vars(rule)["name"]
+                records[name] = shared * context.lr_scale.yet_to_apply(name, units)
         updates, slots = run.finish()
         if is_stateless:
-            return context.scaled(updates), state
+            return updates, state
 
         scalars = {"count": optax.safe_increment(state.count), "records": records}
-        scalars["last_learning_rate"] = math.prod(rates) * context.rate_factor
-        values = state._asdict() | slots
-        for field in values.keys() & scalars.keys():
-            values[field] = jax.tree.map(context.commit, scalars[field], values[field])
-        return context.scaled(updates), make_state(values)
+        scalars["last_learning_rate"] = math.prod(rates) * context.lr_scale.factor
+        old = only(state._asdict(), scalars)
+        new = jax.tree.map(context.gate.commit, only(scalars, old), old)
+        return updates, state._replace(**slots, **new)
 
     def _with_role(self, role: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.role == role]

@@ -2,24 +2,80 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import jax
 
+from gradxform.matrices.choice import layer_axes
 from gradxform.numerics import random
 from gradxform.numerics.arguments import as_key, check_annotated, scheduled
+from gradxform.numerics.norms import ScaledNorm, scaled_norm
+from gradxform.numerics.windows import Window
+from gradxform.storage.policy import Storage
 from gradxform.storage.slot import Slot
 from gradxform.trees.masks import as_mask
+from gradxform.trees.paths import FlatTree, Leaves
 from gradxform.trees.settings import Settings
 
 Slots = MutableMapping[str, jax.Array]
-Gradients = Callable[[], list[jax.Array]]
+
+# What a rule or a stage does to a leaf's gradient:
+#   direction       transforms it with the help of slots, as Adam does
+#   penalty         adds a term that depends on the parameter, as weight decay does
+#   scale           multiplies it by a positive factor
+#   learning_rate   multiplies it by a negative factor, which makes it a step downhill
+#   negation        changes only its sign, as for gradient ascent
+#   record          leaves it as it is, and reports its size
+#   weights         follows the parameters after the step, as an average does
+#   unknown         may do any of these
+Role = Literal[
+    "direction", "penalty", "scale", "learning_rate", "negation", "record", "weights", "unknown"
+]
+Reach = Literal["element", "row", "matrix", "leaf", "tree"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """What is known about one parameter before any step. `Rule.specialize` gets it."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+    tree: FlatTree = dataclasses.field(repr=False)
+    first_step: int = 0  # under `freeze(until=...)`, the number of real steps that it sits out
+    first_call: int = 0  # the same in calls of the stage at hand, which `accumulate` multiplies
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The axes that stack separate layers, such as scanned layers or experts."""
+        return self.tree.cached(layer_axes).get(self.path, ())
+
+    def placed(self, storage: Storage) -> Storage:
+        """A storage policy as it applies to this leaf."""
+        return storage.replace(first_split=1) if storage.axis and 0 in self.layers else storage
+
+
+class Gradients:
+    """The gradients that reach a rule, as `Rule.prepare` sees them."""
+
+    def __init__(self, leaves: Callable[[], Leaves], scaled_norm: Callable[[], ScaledNorm]) -> None:
+        self._leaves, self.scaled_norm = leaves, scaled_norm
+
+    def __call__(self) -> list[jax.Array]:
+        """The arrays, which may be in half precision."""
+        return list(self._leaves().values())
+
+    def norm(self) -> jax.Array:
+        """Their joint Euclidean norm. `fused_step` can find it without holding the arrays."""
+        norm, scale = self.scaled_norm()
+        return norm / scale
 
 
 class Step(NamedTuple):
     """What a rule knows about the update in progress.
 
-    `count` is the number of earlier updates, and `shared` is what `Rule.prepare` returned.
+    `count` is the number of earlier updates, and `shared` is what `Rule.prepare` returned. `rms`
+    is the root mean square that the rule asks for with `rms_of`.
 
     >>> class Jitter(gx.Rule):
     ...     key: int
@@ -33,12 +89,18 @@ class Step(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     shared: Any
     seed: random.Seed | None
+    window: Window | None = None
+    rms: Any = None
 
     def normal(self, like: jax.Array) -> jax.Array:
         """This leaf's standard normal sample for this step. The rule needs a `key` field."""
         if self.seed is None:
             raise TypeError("A rule that draws noise needs a field named `key`.")
-        return random.normal(self.seed, like)
+        return random.normal(self.seed, like, self.window)
+
+    def part_of(self, x: jax.Array) -> jax.Array:
+        """Of an array that runs along the leaf's first axis, the part that `update` works on."""
+        return x if self.window is None else self.window.take(x)
 
 
 class Rule(Settings):
@@ -59,16 +121,25 @@ class Rule(Settings):
 
     mask: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
+    # How far `update` looks to compute one element: at that element, its row (its index on the
+    # first axis), its matrix, its leaf, or through `grads()` the whole tree. `grads.norm()` and
+    # `step.rms` do not count. `Rows` and `fused_step` pass part of a leaf if this allows it.
+    reach: ClassVar[Reach | None] = None
     needs_params: ClassVar[bool] = False
+    # Which of the leaf's arrays `step.rms` measures. With a true field `per_layer`, each layer of a
+    # stack has its own.
+    rms_of: ClassVar[Literal["grad", "param"] | None] = None
     # Run on matrices of one shape together: every array has the shape (matrices, rows, columns).
     stacked: ClassVar[bool] = False
     # Given upper bounds on the magnitudes of the gradient and the slots, `update` gives upper
     # bounds on the new slots, or on its result if it has none. 8-bit slots then need one pass.
     monotone: ClassVar[bool] = False
     # A learning rate's `prepare` returns the rate, and a record's the scalar to show in `metrics`.
-    role: ClassVar[Literal["learning_rate", "scale", "penalty", "record"] | None] = None
+    role: ClassVar[Role | None] = None
 
     def __post_init__(self) -> None:
+        if self.reach not in (None, *get_args(Reach)):
+            raise ValueError(f"`reach` must be one of {get_args(Reach)}, but is {self.reach!r}.")
         for field in dataclasses.fields(self):
             check_annotated(field.name, getattr(self, field.name), field.type)
         vars(self)["mask"] = as_mask(self.mask)
@@ -88,12 +159,20 @@ class Rule(Settings):
         """Compute scalars once for the whole tree; `update` finds them in `step.shared`.
 
         `count` is the number of earlier updates. `grads()` lists the arrays that reach this rule,
-        which may be in half precision.
+        and `grads.norm()` is their norm.
         """
         return None
 
     def for_leaf(self, path: str) -> Self:
-        """The rule to run on one leaf, for a rule whose settings differ between leaves."""
+        """The rule to run on one leaf, for a rule whose settings depend on the path."""
+        return self
+
+    def specialize(self, leaf: Leaf) -> Self:
+        """The same for settings that depend on a leaf's shape, dtype or layers: see `replace`."""
+        return self.for_leaf(leaf.path)
+
+    def on_rows(self) -> "Rule":
+        """The rule to run instead where the gradient is `Rows`. It may use some of these slots."""
         return self
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
@@ -104,7 +183,11 @@ class Rule(Settings):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `update`.")
 
-    def _at(self, count: jax.Array) -> Self:
+    def _rate(self, count: jax.Array) -> Any:
+        """A learning rate's value after `count` updates. It depends on no gradient."""
+        return self._at(count).prepare(count, Gradients(dict, lambda: scaled_norm([])))
+
+    def _at(self, count: Any) -> Self:
         """The rule with each schedule replaced by its value after `count` updates."""
         fields = dataclasses.fields(self)
         return self.replace(

@@ -9,134 +9,159 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.columns import Column
-from gradxform.engine.leaf import Leaf, StoredSlots, Task, update_leaf
-from gradxform.engine.rule import Rule, Step
-from gradxform.engine.stacks import matrix_axes, update_stacked
-from gradxform.engine.stage import Context, is_tracing, only
+from gradxform.engine.context import Context, both
+from gradxform.engine.fields import SlotField
+from gradxform.engine.plan import Plan
+from gradxform.engine.reach import why_not_sliced
+from gradxform.engine.rule import Gradients, Rule, Step
+from gradxform.engine.stacks import update_stacked
+from gradxform.engine.tasks import Arrays, Job, StoredSlots, Task, update_leaf
+from gradxform.engine.units import Unit
 from gradxform.numerics import random
+from gradxform.numerics.xla import is_tracing
 from gradxform.storage.formats import Stored
-from gradxform.storage.policy import Storage
-from gradxform.trees.paths import FlatTree, Leaves, describe
+from gradxform.trees.paths import Leaves, describe, only
 from gradxform.trees.settings import holds_functions
 
 _update_leaf = jax.jit(update_leaf)  # traces each shape once, however many leaves have it
 
 
 class _Queued(NamedTuple):
-    rule: Rule
-    storage: Storage
-    steps: dict[str, Step]  # for each path that the rule takes
-    slots: dict[str, dict[str, Stored]]  # by name, then by path; updated in place
+    """A task that is yet to run on one leaf."""
 
-    def task(self, path: str, after: Any = None) -> Task:
-        stored = {name: slot[path] for name, slot in self.slots.items() if path in slot}
-        rule = self.rule.for_leaf(path).replace(mask=None)
-        return Task(rule, self.storage, self.steps[path], self.storage.after(after, stored))
+    task: Task
+    unit: Unit
+    slots: dict[str, dict[str, Stored]]  # all of its rule's, by name and path; updated in place
+    rms: jax.Array | None
 
-    def keep(self, path: str, stored: StoredSlots) -> None:
+    def read(self) -> StoredSlots:
+        path = self.unit.leaf.path
+        return {n: self.slots[n][path] for n in self.unit.slots if n in self.task.rule.slots}
+
+    def write(self, stored: StoredSlots) -> None:
         for name, value in stored.items():
-            self.slots[name][path] = value
+            self.slots[name][self.unit.leaf.path] = value
 
 
 class Run:
-    def __init__(self, grads: Leaves, state: Any, count: Any, context: Context) -> None:
-        self.state, self.count, self.context = state, count, context
-        self.active = {p: context.active_leaves[p] for p in grads if p in context.active_leaves}
-        for path in context.delays.keys() & grads.keys():
-            self.active[path] = self.active.get(path, True) & (count >= context.delays[path])
+    def __init__(self, plan: Plan, grads: Leaves, state: Any, count: Any, context: Context) -> None:
+        self.plan, self.state, self.context, self.runner = plan, state, context, context.runner
         self.grads = dict(grads)
-        self.queue: list[_Queued] = []
-        self.written: list[tuple[Column, dict[str, Stored]]] = []
+        self.count: Any = None if count is None else jnp.asarray(count)
+        self.queue: dict[str, list[_Queued]] = collections.defaultdict(list)
+        self.written: list[tuple[SlotField, dict[str, Stored]]] = []
 
-    def add(self, rule: Rule, storage: Storage, columns: list[Column]) -> Any:
+    def add(self, rule: Rule, units: dict[str, Unit], fields: list[SlotField]) -> Any:
         """Queue a rule, and return what it prepared for the whole tree."""
         if rule.needs_params and self.context.params is None:
             raise ValueError(
                 f"{type(rule).__name__} needs the parameters: call `update(grads, state, params)`."
             )
-        flat, leaves = self.context.flat, selected(rule, self.grads, self.context.flat)
-        if rule.stacked:
-            self.context.require_dense(leaves, type(rule).__name__)
-        whole = leaves | {path: flat.leaves[path] for path in only(self.context.rows, leaves)}
-        slots = {column.name: column.read(self.state, whole, flat) for column in columns}
-        self.written += [(column, slots[column.name]) for column in columns]
-
-        def incoming() -> list[jax.Array]:
+        units = {p: x for p, x in units.items() if any(q in self.grads for q in _together(x))}
+        slots = {field.name: field.read(self.state, units, self.plan.flat) for field in fields}
+        self.written += [(field, slots[field.name]) for field in fields]
+        if rule.stacked or rule.rms_of == "grad":
             self._flush()
-            return [self.grads[path] for path in leaves]
+
+        def incoming() -> Leaves:
+            self._flush()
+            return only(self.grads, units)
+
+        grads = Gradients(incoming, functools.cache(lambda: self.runner.norm(incoming())))
+
+        @functools.cache
+        def prepared(first_call: int, is_rows: bool) -> tuple[Rule, Step]:
+            """A leaf that was frozen counts from its own first step. Its schedules do not."""
+            own = current.on_rows() if is_rows else current
+            is_delayed = first_call and rule.role != "learning_rate"
+            count = jnp.maximum(self.count - first_call, 0) if is_delayed else self.count
+            return own, Step(count, own.prepare(count, grads), seed)
 
         with self._explaining():
-            rule = rule._at(self.count)
+            current = rule._at(self.count)
             seed = random.step_seed(self.count, vars(rule)["key"]) if "key" in vars(rule) else None
-            # A leaf that was frozen counts from its own first step. Its schedules do not.
-            delays = {} if rule.role == "learning_rate" else self.context.delays
-            counts = {n: jnp.maximum(self.count - n, 0) for n in delays.values()} | {0: self.count}
-            steps = {n: Step(x, rule.prepare(x, incoming), seed) for n, x in counts.items()}
-        queued = _Queued(rule, storage, {p: steps[delays.get(p, 0)] for p in leaves}, slots)
-        if rule.stacked:
-            self._flush()
-            self._run_stacked(queued)
-        else:
-            self.queue.append(queued)
-        return steps[0].shared
+            shared = prepared(0, False)[1].shared
+            keys = {p: (x.leaf.first_call, p in self.runner.rows) for p, x in units.items()}
+            steps = {path: prepared(*key) for path, key in keys.items()}
+        stacked = {}
+        for path, (own, step) in steps.items():
+            unit = units[path]
+            task = Task(own.specialize(unit.leaf).replace(mask=None), unit.storage, step)
+            queued = _Queued(task, unit, slots, self._rms(task.rule, unit))
+            if self.runner.is_sliced(path):
+                is_rows = path in self.runner.rows
+                if reason := why_not_sliced(task, unit, queued.read(), is_rows):
+                    self.runner.cannot_slice(path, reason)
+            if own.stacked:
+                stacked[path] = queued
+            elif path in self.grads:
+                self.queue[path].append(queued)
+        self._run_stacked(stacked)
+        return shared
 
     def finish(self) -> tuple[Leaves, dict[str, Any]]:
         """The updates, and the state's new slot fields."""
         self._flush()
         fields: dict[str, Any] = {}
-        for column, stored in self.written:
-            fields |= column.write(self.state, stored)
+        for field, stored in self.written:
+            fields |= field.write(self.state, stored)
         return self.grads, fields
 
+    def _rms(self, rule: Rule, unit: Unit) -> jax.Array | None:
+        if rule.rms_of is None:
+            return None
+        grad, param, _ = self._arrays(unit, [])
+        keep = unit.leaf.layers if vars(rule).get("per_layer") else ()
+        measured: Any = grad if rule.rms_of == "grad" else param
+        return self.runner.rms(unit.leaf.path, measured, keep)
+
     def _flush(self) -> None:
-        update = self._leaf_function()
-        offloaded: list[Any] = [None, None]  # one leaf's slots can arrive while another's leave
-        for path in self.grads:
-            if mine := [queued for queued in self.queue if path in queued.steps]:
-                tasks = [queued.task(path, after=offloaded[-2]) for queued in mine]
-                with self._explaining(path):
-                    grad, results = update(tasks, self._leaf(path))
-                if any(task.storage.on_host and task.stored for task in tasks):
-                    offloaded.append(results)
-                self._advance(path, grad)
-                for queued, stored in zip(mine, results, strict=True):
-                    queued.keep(path, stored)
+        # The shared jit would keep a user's code alive, and never trace it again. Outside a trace,
+        # a jit of our own would compile at each step.
+        rules = {id(x.slots): x.task.rule for queue in self.queue.values() for x in queue}
+        work: Any = _update_leaf
+        if holds_functions(list(rules.values())):
+            work = jax.jit(functools.partial(update_leaf)) if is_tracing() else update_leaf
+        for path, queue in self.queue.items():
+            arrays, job = self._arrays(queue[0].unit, queue), self._job(path, queue)
+            with self._explaining(path):
+                old = [queued.read() for queued in queue]
+                self.grads[path], new = self.runner.run([path], work, arrays, old, job)
+            for queued, stored in zip(queue, new, strict=True):
+                queued.write(stored)
         self.queue.clear()
 
-    def _leaf_function(self) -> Any:
-        """The shared jit would keep a user's code alive, and never trace it again."""
-        if not holds_functions([queued.rule.replace(mask=None) for queued in self.queue]):
-            return _update_leaf
-        # Outside a trace, a new jit would compile at each step.
-        return jax.jit(functools.partial(update_leaf)) if is_tracing() else update_leaf
+    def _run_stacked(self, stacked: dict[str, _Queued]) -> None:
+        """Run a stacked rule on each batch of matrices that have the same settings and step."""
+        batches = collections.defaultdict(list)
+        for path, (task, unit, _, _) in stacked.items():
+            if unit.matrix is not None:
+                alone = path if self.runner.is_deferred(path) else None
+                batches[id(task.step), task.rule, alone].append(unit)
+        for kernels in batches.values():
+            queue = [stacked[path] for kernel in kernels for path in _together(kernel)]
+            paths = [queued.unit.leaf.path for queued in queue]
+            updates, new = self.runner.run(
+                paths,
+                functools.partial(update_stacked, [x.matrix for x in kernels if x.matrix]),
+                [self._arrays(queued.unit, []) for queued in queue],
+                [queued.read() for queued in queue],
+                [self._job(path, [queued]) for path, queued in zip(paths, queue, strict=True)],
+            )
+            self.grads |= only(dict(zip(paths, updates, strict=True)), self.grads)
+            for queued, stored in zip(queue, new, strict=True):
+                queued.write(stored)
 
-    def _run_stacked(self, queued: _Queued) -> None:
-        axes = matrix_axes(queued.rule, queued.steps, self.context.flat)
-        alike = collections.defaultdict(list)
-        for path, step in queued.steps.items():
-            alike[id(step), queued.rule.for_leaf(path)].append(path)
-        for paths in alike.values():
-            work = [(queued.task(path), self._leaf(path), axes[path]) for path in paths]
-            for path, (grad, stored) in zip(paths, update_stacked(work), strict=True):
-                self._advance(path, grad)
-                queued.keep(path, stored)
+    def _arrays(self, unit: Unit, queue: list[_Queued]) -> Arrays:
+        path = unit.leaf.path
+        # Of a kernel and its bias, one may have no gradient.
+        grad = self.grads[path] if path in self.grads else jnp.zeros(unit.leaf.shape)
+        return Arrays(grad, (self.context.params or {}).get(path), [x.rms for x in queue])
 
-    def _leaf(self, path: str) -> Leaf:
-        param = (self.context.params or {}).get(path)
-        active = self.context.active_and(self.active.get(path))
-        return Leaf(
-            self.grads[path], param, random.name_seed(path), active, self.context.rows.get(path)
-        )
-
-    def _advance(self, path: str, grad: jax.Array) -> None:
-        """Keep zeros where there is no gradient, or a later norm would count decay or noise."""
-        if path in self.active:
-            grad = jnp.where(self.active[path], grad, 0)
-        if path in self.context.rows:
-            is_row = self.context.rows[path] < len(self.context.flat.leaves[path])
-            grad = jnp.where(jnp.expand_dims(is_row, range(1, grad.ndim)), grad, 0)
-        self.grads[path] = grad
+    def _job(self, path: str, queue: list[_Queued]) -> Job:
+        takes_part = self.context.gate.leaf(path) if path in self.grads else False
+        active = both(self.context.gate.call, takes_part)
+        return Job([queued.task for queued in queue], random.name_seed(path), active, takes_part)
 
     @contextlib.contextmanager
     def _explaining(self, path: str | None = None) -> Iterator[None]:
@@ -150,6 +175,8 @@ class Run:
             raise
 
 
-def selected(rule: Rule, leaves: dict[str, Any], flat: FlatTree) -> Leaves:
-    """The leaves that a rule takes."""
-    return leaves if rule.mask is None else only(leaves, flat.cached(rule.mask.select))
+def _together(unit: Unit) -> list[str]:
+    """The paths that are updated as one: a leaf's, or a kernel's and then its bias's."""
+    kernel = unit.kernel or unit
+    bias = kernel.matrix and kernel.matrix.bias
+    return [kernel.leaf.path, bias] if bias else [kernel.leaf.path]

@@ -12,15 +12,16 @@ import jax
 import numpy as np
 import optax
 
-from gradxform.engine.order import Route, check_order, count, routes, stepped
+from gradxform.engine.order import Route, check_order, count, stepped
 from gradxform.engine.pipeline import Pipeline, only_records
-from gradxform.engine.stage import Stage, find
+from gradxform.engine.plan import Plan
+from gradxform.engine.stage import Stage
 from gradxform.engine.state import State, is_optimizer_state
 from gradxform.interop.optax_stage import OptaxStage, OptaxState
 from gradxform.numerics.dtypes import is_half
 from gradxform.trees.arrays import as_arrays
 from gradxform.trees.checks import float_leaves
-from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe
+from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, find
 
 # The wrappers that return what they hold gives them, or zeros.
 _TRANSPARENT = {
@@ -30,6 +31,11 @@ _TRANSPARENT = {
 }
 _WRAPPER_METHOD = re.compile(r"(\w+)\.(?:.*[._])?(init|update)(?:_fn)?\b")
 _JOIN = "Join the transforms with `gx.chain`, or put `gx.chain(...)` around the whole."
+
+
+def routes(stage: Stage, flat: FlatTree) -> dict[str, Route]:
+    flat = FlatTree.of(flat.build({p: getattr(x, "values", x) for p, x in flat.leaves.items()}))
+    return {path: route for path, route in Plan.of(stage, flat).routes.items() if route}
 
 
 class Neighbour(NamedTuple):
@@ -171,7 +177,7 @@ def _check_result_is_final(
 ) -> None:
     """Nothing may change a step that has been rounded, or that an average has followed."""
     # A direction such as `scale_by_adam` is safe if a gradxform learning rate follows and rounds.
-    is_direction = any(any(pipeline.columns()) for pipeline in find(stage, Pipeline))
+    is_direction = any(any(pipeline.slot_fields()) for pipeline in find(stage, Pipeline))
     later = find([neighbour.state for neighbour in around.after], State)
     steps = floats if is_direction and not any(map(is_optimizer_state, later)) else stepped(own)
     if steps and around.widens:

@@ -1,26 +1,39 @@
 """Running an optax transformation as a stage."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from gradxform.engine.context import Context, Gate
 from gradxform.engine.foreign import OptaxState
-from gradxform.engine.stage import Context, Role, Stage, find, new_counter, only
+from gradxform.engine.plan import Plan
+from gradxform.engine.rule import Role
+from gradxform.engine.stage import Stage
 from gradxform.engine.state import is_optimizer_state
 from gradxform.interop.trial import Probe
 from gradxform.numerics.dtypes import is_float, widen
-from gradxform.numerics.sharding import explicit_sharding, full_like, sharded_like, with_auto_axis
+from gradxform.numerics.sharding import (
+    explicit_sharding,
+    full_like,
+    is_on_host,
+    sharded_like,
+    with_auto_axis,
+)
 from gradxform.numerics.xla import run_if
 from gradxform.storage.policy import Storage
 from gradxform.trees.boxes import rename_axes, restore_names
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves, is_leaf
+from gradxform.trees.paths import FlatTree, Leaves, find, is_leaf, only
 from gradxform.trees.settings import holds_functions
 
+CANNOT_DELAY = (
+    "An optax transformation counts one step for all leaves, so those of `freeze(until=...)` "
+    "would not start afresh. Use a gradxform optimizer for them."
+)
 CANNOT_COMPRESS = (
     "`compress` cannot store the state of an optax transformation. Compress only the gradxform "
     "part, as in `gx.chain(optax.ema(0.9), gx.compress(gx.adam(), bits=8))`."
@@ -37,15 +50,18 @@ class OptaxStage(Stage):
     tx: Any
     probe: Probe
     storage: Storage
+    holds_gradients = True  # it may be `optax.MultiSteps`
 
     @classmethod
     def of(cls, tx: Any) -> "OptaxStage":
         return cls(optax.with_extra_args_support(tx), Probe(tx), Storage())
 
-    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
-        roles = {"": "unknown"} if flat is None else self.probe.roles(paths, flat)
+    def roles(self, plan: Plan) -> Iterator[tuple[Role, str, Collection[str]]]:
+        roles: dict[str, Any] = dict.fromkeys(plan.leaves, "unknown")
+        if plan.flat.leaves:
+            roles = self.probe.roles(set(plan.leaves), plan.flat)
         for role in set(roles.values()) - {None}:
-            yield role, "An optax transformation", {p for p in roles if roles[p] == role}  # type: ignore[misc]
+            yield role, "An optax transformation", {p for p in roles if roles[p] == role}
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, OptaxState._fields)
@@ -54,17 +70,21 @@ class OptaxStage(Stage):
     def steps(self, state: Any) -> jax.Array:
         return _real_steps(self.calls(state), state.inner)
 
-    def init(self, params: Leaves, flat: FlatTree) -> OptaxState:
-        state = self.tx.init(_tree(params, flat))
+    def init(self, plan: Plan) -> OptaxState:
+        flat = plan.flat
+        state = self.tx.init(_tree(plan.params, flat))
+        if jax.tree.leaves(state) and any(leaf.first_step for leaf in plan.leaves.values()):
+            raise TypeError(CANNOT_DELAY)
         if self.storage.bits < 32 and any(map(jnp.ndim, _slot_leaves(state, flat).values())):
             raise TypeError(CANNOT_COMPRESS)
-        return OptaxState(new_counter(params, flat), self.place(state, params, flat))
+        return OptaxState(plan.zero(), self.place(state, plan))
 
-    def place(self, state: Any, params: Leaves, flat: FlatTree) -> Any:
+    def place(self, state: Any, plan: Plan) -> Any:
         """Shard a new state like the parameters, as a jitted `init` of optax's does not."""
+        params, flat = plan.params, plan.flat
 
         def place_leaf(path: str, x: Any) -> Any:
-            if not is_float(x) or _is_on_host(x):
+            if not is_float(x) or is_on_host(x):
                 return x
             is_like = path in params and params[path].shape == x.shape and not explicit_sharding(x)
             x = full_like(params[path], x) if is_like else x
@@ -79,25 +99,31 @@ class OptaxStage(Stage):
         def place_scalar(x: Any) -> Any:
             is_scalar = isinstance(x, jax.Array) and not x.ndim
             is_number = is_scalar and jnp.issubdtype(x.dtype, jnp.number)
-            return full_like(new_counter(params, flat), x) if is_number else x
+            return full_like(plan.zero(), x) if is_number else x
 
         state = jax.tree.map(place_scalar, state)  # a count off the mesh makes the step trace twice
         return jax.tree.map(place_slot, state, is_leaf=functools.partial(_is_slot, flat))
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, OptaxState]:
-        context.require_dense(grads, "An optax transformation")
-        count, flat = self.calls(state), context.flat
+    def update(
+        self, plan: Plan, grads: Leaves, state: Any, context: Context
+    ) -> tuple[Leaves, OptaxState]:
+        context.runner.needs_whole(grads, "an optax transformation")
+        count, flat = self.calls(state), plan.flat
         # optax maps over slots and gradients together, so their boxes must have the same names.
         old = restore_names(state.inner, flat) if self.storage.axis else state.inner
         old = _map_slots(self.storage.fetch, old, flat)
         slots = _slot_leaves(old, flat)
-        grads, context = _with_open_windows(grads, old, context)
+        # A leaf with no gradient takes part if `optax.MultiSteps` holds an earlier one for it.
+        held = _slot_leaves([x.acc_grads for x in find(old, optax.MultiStepsState)], flat)
+        gate = context.gate.or_held(held, grads)
+        grads = {p: jnp.zeros_like(x) for p, x in held.items() if p not in grads} | grads
+        own = None if context.params is None else only(context.params, plan.leaves)
         has_holes = flat.leaves.keys() != grads.keys()
         # optax needs a gradient for every leaf that it has slots for.
-        known = slots if context.params is None else context.params
+        known = slots if own is None else own
         filled = grads | {p: jnp.zeros_like(x) for p, x in known.items() if p not in grads}
-        params = None if context.params is None else _tree(_beside(context.params, slots), flat)
-        extras = _narrow_extras(context, filled) if has_holes else context.extras
+        params = None if own is None else _tree(_beside(own, slots), flat)
+        extras = _narrow_extras(context, filled, flat) if has_holes else context.extras
 
         def step(carry: tuple[Any, Any]) -> tuple[Any, Any]:
             def update(carry: tuple[Any, Any], params: Any, extras: Any) -> Any:
@@ -108,28 +134,25 @@ class OptaxStage(Stage):
             return with_auto_axis(update, axis, like=carry)(carry, params, extras)
 
         carry = _tree(_beside(filled, slots), flat), old
-        if context.active is None or not jax.tree.leaves(old):
+        if gate.call is None or not jax.tree.leaves(old):
             updates, inner = step(carry)
-        elif any(map(_is_on_host, slots.values())):
+        elif any(map(is_on_host, slots.values())):
             raise TypeError(_CANNOT_SKIP_ON_HOST)
         else:
-            updates, inner = run_if(context.active, step, carry)
-        if has_holes or context.active_leaves:
-            inner = _keep_idle_slots(inner, old, grads, context)
-        if context.lr_scale is not None:
-            inner = _scale_reported_rates(inner, old, context.lr_scale)
+            updates, inner = run_if(gate.call, step, carry)
+        if has_holes or gate.present:
+            inner = _keep_idle_slots(inner, old, grads, gate, flat)
+        if context.lr_scale.is_given:
+            inner = _scale_reported_rates(inner, old, context.lr_scale.factor)
         updates = only(FlatTree.of(updates).leaves, grads)
-        for path in context.active_leaves.keys() & updates.keys():
-            updates[path] = jnp.where(context.active_leaves[path], updates[path], 0)
-        steps = context.commit(optax.safe_increment(count), count)
+        for path in updates:
+            if (takes_part := gate.leaf(path)) is not None:
+                updates[path] = jnp.where(takes_part, updates[path], 0)
+        steps = context.gate.commit(optax.safe_increment(count), count)
         inner = _map_slots(lambda x: self.storage.send(self.storage.share(x)), inner, flat)
         if self.storage.axis:
             inner = jax.tree.unflatten(jax.tree.structure(state.inner), jax.tree.leaves(inner))
-        return context.scaled(updates), OptaxState(steps, inner)
-
-
-def _is_on_host(x: jax.Array) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
+        return updates, OptaxState(steps, inner)
 
 
 def _real_steps(calls: jax.Array, state: Any) -> jax.Array:
@@ -141,17 +164,6 @@ def _real_steps(calls: jax.Array, state: Any) -> jax.Array:
         if isinstance(node, optax.ApplyIfFiniteState):
             return _real_steps(calls - node.total_notfinite, node.inner_state)
     return calls
-
-
-def _with_open_windows(grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Context]:
-    """A leaf with no gradient takes part if `optax.MultiSteps` holds an earlier one for it."""
-    grads, active = dict(grads), dict(context.active_leaves)
-    means = [window.acc_grads for window in find(state, optax.MultiStepsState)]
-    for path, mean in _slot_leaves(means, context.flat).items():
-        if path in active or path not in grads:
-            active[path] = active.get(path, False) | jnp.any(mean != 0)
-            grads.setdefault(path, jnp.zeros_like(mean))
-    return grads, context.replace(active_leaves=active)
 
 
 def _beside(leaves: Leaves, slots: Leaves) -> Leaves:
@@ -175,9 +187,9 @@ def _tree(leaves: Leaves, flat: FlatTree) -> Any:
     return flat.build({path: widen(leaf) for path, leaf in leaves.items()})
 
 
-def _narrow_extras(context: Context, paths: Leaves) -> dict[str, Any]:
+def _narrow_extras(context: Context, paths: Leaves, flat: FlatTree) -> dict[str, Any]:
     """Show a line search only its own leaves, and its function the whole tree."""
-    flat, extras = context.flat, dict(context.extras)
+    extras = dict(context.extras)
     if "grad" in extras:
         extras["grad"] = _tree(only(FlatTree.of(extras["grad"]).leaves, paths), flat)
     if "value_fn" in extras:
@@ -207,15 +219,15 @@ def _slot_leaves(state: Any, flat: FlatTree) -> Leaves:
     return {path: leaf for slot in slots for path, leaf in slot.items() if is_float(leaf)}
 
 
-def _keep_idle_slots(new: Any, old: Any, grads: Leaves, context: Context) -> Any:
+def _keep_idle_slots(new: Any, old: Any, grads: Leaves, gate: Gate, flat: FlatTree) -> Any:
     """Restore the slots of the leaves that had no gradient."""
-    flat, is_slot = context.flat, functools.partial(_is_slot, context.flat)
+    is_slot = functools.partial(_is_slot, flat)
 
     def keep(old: Any, new: Any) -> Any:
         if not is_slot(old):
             return new
         before, after = _by_path(old, flat), _by_path(new, flat)
-        for path, active in context.active_leaves.items():
+        for path, active in gate.present.items():
             choose = functools.partial(jnp.where, active)
             after[path] = jax.tree.map(choose, after[path], before[path])
         return flat.build(before | only(after, grads))

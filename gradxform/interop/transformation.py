@@ -14,18 +14,20 @@ import numpy as np
 import optax
 
 from gradxform.engine import boundary
-from gradxform.engine.order import routes, stepped
+from gradxform.engine.order import stepped
 from gradxform.engine.pipeline import Pipeline
+from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Stage, find, is_tracing, only
+from gradxform.engine.stage import Stage
 from gradxform.interop.call_stack import Surroundings, check_place, surroundings
 from gradxform.interop.optax_stage import OptaxStage
 from gradxform.interop.trial import Probe
 from gradxform.numerics.arguments import check_number
 from gradxform.numerics.dtypes import is_array, is_half
+from gradxform.numerics.xla import is_tracing
 from gradxform.trees.arrays import as_arrays
 from gradxform.trees.checks import float_leaves
-from gradxform.trees.paths import FlatTree, PyTree
+from gradxform.trees.paths import FlatTree, PyTree, find, only
 from gradxform.trees.settings import holds_functions, is_users
 
 P = ParamSpec("P")
@@ -190,7 +192,7 @@ def as_stage(tx: Any) -> Stage:
 def _refuse_hidden_rate(stage: Stage, flat: FlatTree) -> None:
     """A rule that goes downhill by itself makes a step that the engine would not round."""
     half = {path for path, leaf in float_leaves(flat).items() if is_half(leaf)}
-    if not half or not (half := half - stepped(routes(stage, flat))):
+    if not half or not (half := half - stepped(Plan.of(stage, flat).routes)):
         return
     probe = Probe(Transformation(Init(stage), functools.partial(boundary.update, stage, None, {})))
     if "learning_rate" in only(probe.roles(set(flat.leaves), flat), half).values():

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradxform.engine.stage import Role
+from gradxform.engine.rule import Role
 from gradxform.numerics.dtypes import is_float
 from gradxform.trees.paths import FlatTree
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from gradxform.numerics.dtypes import is_float
+from gradxform.numerics.dtypes import is_float, sizes
 from gradxform.trees.paths import FlatTree
 
 Keys = tuple[str, ...]
@@ -68,7 +68,7 @@ def parameters(flat: FlatTree) -> dict[str, Parameter]:
     """Each float leaf, related to its bias and to the subtrees that hold it."""
     leaves = zip(flat.leaves.items(), _modules(flat.structure), strict=True)
     found = {
-        path: Parameter(path, _keys(path), tuple(leaf.shape), module)
+        path: Parameter(path, _keys(path), sizes(leaf.shape), module)
         for (path, leaf), module in leaves
         if is_float(leaf)
     }

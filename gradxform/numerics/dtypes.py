@@ -18,12 +18,12 @@ def is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def is_half(leaf: jax.Array) -> bool:
+def is_half(leaf: Any) -> bool:
     """Tell bfloat16 and float16 from wider floats."""
     return leaf.dtype.itemsize < 4
 
 
-def working_dtype(*arrays: jax.Array) -> jnp.dtype:
+def working_dtype(*arrays: Any) -> jnp.dtype:
     """The dtype for arithmetic on these arrays: their widest, and at least float32."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(jnp.float32, *(array.dtype for array in arrays))
@@ -41,9 +41,9 @@ def widen_with_result_dtype(x: Any) -> tuple[jax.Array, jnp.dtype]:
     return widen(x), x.dtype if is_float(x) else working_dtype(x)
 
 
-def sizes(x: jax.Array) -> tuple[int, ...]:
-    """The shape of `x`, for choosing a layout. A symbolic size counts as large."""
-    return tuple(size if isinstance(size, int) else 2**16 for size in x.shape)
+def sizes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape, for choosing a layout. A symbolic size counts as large."""
+    return tuple(size if isinstance(size, int) else 2**16 for size in shape)
 
 
 def is_smaller(shape: tuple[int, ...], size: int) -> bool:

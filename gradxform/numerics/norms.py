@@ -38,6 +38,13 @@ def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
     return ScaledNorm(safe_sqrt(total), scale)
 
 
+def rms(x: jax.Array, keep: tuple[int, ...] = ()) -> jax.Array:
+    """The root mean square over all axes but those in `keep`. The others get a length of 1."""
+    axes = tuple(axis for axis in range(x.ndim) if axis not in keep)
+    total = jnp.sum(abs_sq(summable(widen(x))), axes, keepdims=True)
+    return safe_sqrt(total / max(x.size // max(total.size, 1), 1))
+
+
 def _with_branch(arrays: Sequence[jax.Array], jump: jax.Array) -> tuple[jax.Array, jax.Array]:
     """On a CPU each sum is another pass over the arrays, and a branch is free."""
 

@@ -17,6 +17,7 @@ from jax import lax
 
 from gradxform.numerics.elementwise import significand, to_bits
 from gradxform.numerics.sharding import explicit_sharding, require_whole
+from gradxform.numerics.windows import Window
 
 # A uint32[2]. XLA would inline a scalar seed as a constant, and compile one kernel per leaf.
 Seed = Any
@@ -43,18 +44,21 @@ def name_seed(name: str) -> Seed:
     return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
 
 
-def random_bits(seed: Seed, like: jax.Array) -> jax.Array:
+def random_bits(seed: Seed, like: jax.Array, window: Window | None = None) -> jax.Array:
     """Uniform uint32 values in the shape and sharding of `like`. The high bits are the best."""
     offset, salt = seed
-    if (
-        isinstance(like.size, int) and like.size > 2**32
-    ):  # the position wraps around, so each run of 2**31 gets its own salt
-        run = _ramp(like, jnp.float32(0), np.float32(2.0**-31)).astype(jnp.uint32)
-        salt = mix(run, salt)
-    return mix(_ramp(like, offset, GOLDEN), salt)
+    size = like.size if window is None else window.length * math.prod(like.shape[1:])
+    # The position wraps around in a larger leaf, so each run of 2**31 elements gets its own salt.
+    if isinstance(size, int) and size > 2**32:
+        salt = mix(
+            _ramp(like, jnp.float32(0), np.float32(2.0**-31), window).astype(jnp.uint32), salt
+        )
+    return mix(_ramp(like, offset, GOLDEN, window), salt)
 
 
-def slot_dither(count: jax.Array, name: str, new: jax.Array, squares: Any, rows: Any) -> jax.Array:
+def slot_dither(
+    count: jax.Array, name: str, new: jax.Array, squares: Any, window: Window | None
+) -> jax.Array:
     """Uniform uint32 values for rounding a slot. Give the old values if it is a slot of `squares`.
 
     Each element follows the golden-ratio sequence, which covers the range evenly: a value that
@@ -62,24 +66,24 @@ def slot_dither(count: jax.Array, name: str, new: jax.Array, squares: Any, rows:
     10 or 500. Gradients that come at a fixed period would meet only a few of its values, so the
     sequence takes a random jump every 64 steps. Squares decay over thousands of steps, so for them
     it never jumps as they shrink, and always as they grow.
-
-    If `new` holds some `rows` of a table, they get the values that the whole table would.
     """
     stride, start = name_seed(name)
     step = count.astype(jnp.uint32)
     if squares is None:
-        return _ramp(new, step * GOLDEN + mix(step >> 6, start), stride | 1, rows)
+        return _ramp(new, step * GOLDEN + mix(step >> 6, start), stride | 1, window)
     jump = jnp.where(new < squares, 0, mix(step, start))
-    return _ramp(new, step * GOLDEN + start, stride | 1, rows) + jump
+    return _ramp(new, step * GOLDEN + start, stride | 1, window) + jump
 
 
-def normal(seed: Seed, like: jax.Array) -> jax.Array:
+def normal(seed: Seed, like: jax.Array, window: Window | None = None) -> jax.Array:
     """Standard normal values like `like`, at float32's resolution and within 6.3 deviations."""
     require_whole(like, "Noise")
     if jnp.iscomplexobj(like):
-        parts = (normal(seed + name_seed(part), like.real) for part in ("re", "im"))
+        parts = (normal(seed + name_seed(part), like.real, window) for part in ("re", "im"))
         return lax.complex(*parts) * math.sqrt(0.5)
-    uniform = (random_bits(seed, like) | 1).astype(jnp.int32).astype(jnp.float32)  # ±2**31 p
+    uniform = (
+        (random_bits(seed, like, window) | 1).astype(jnp.int32).astype(jnp.float32)
+    )  # ±2**31 p
     v = _log2(-_log2(jnp.abs(uniform), minus=32))
     return jnp.copysign(v * _polynomial(_QUANTILE, v), uniform).astype(like.dtype)
 
@@ -90,8 +94,8 @@ def mix(x: jax.Array, salt: Any) -> jax.Array:
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
-def _ramp(like: jax.Array, start: jax.Array, stride: Any, rows: Any = None) -> jax.Array:
-    """`start + stride * position`, where `position` is each element's row-major index.
+def _ramp(like: jax.Array, start: jax.Array, stride: Any, window: Window | None) -> jax.Array:
+    """`start + stride * position`, where `position` is each element's row-major index in its leaf.
 
     It is built from iotas, since a mesh would all-gather a reshape. Every term depends on `start`,
     or loop-invariant code motion would hoist it out of a training loop and keep it in memory.
@@ -100,11 +104,13 @@ def _ramp(like: jax.Array, start: jax.Array, stride: Any, rows: Any = None) -> j
     numpy: Any = np if isinstance(like.size, int) else jnp  # a symbolic size needs JAX
     strides = numpy.array(sizes).astype(stride.dtype) * stride
     ramp = start * (1 - strides.sum(dtype=stride.dtype, keepdims=True))[0]
-    explicit = explicit_sharding(like)
+    explicit, rows = explicit_sharding(like), window.positions(like) if window else None
     for axis in range(like.ndim):
         index = lax.broadcasted_iota(stride.dtype, like.shape, axis, out_sharding=explicit)
         if axis == 0 and rows is not None:
-            index = lax.broadcast_in_dim(rows.astype(stride.dtype), like.shape, (0,))
+            index = lax.broadcast_in_dim(
+                rows.astype(stride.dtype), like.shape, (0,), out_sharding=explicit
+            )
         ramp += (start + index) * strides[axis]
     return ramp
 

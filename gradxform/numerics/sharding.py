@@ -20,6 +20,10 @@ def spans_devices(x: jax.Array) -> bool:
     return mesh_of(x).size > 1
 
 
+def is_on_host(x: Any) -> bool:
+    return jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
 def varying_axes(x: jax.Array) -> tuple[str, ...]:
     """The `shard_map` axes along which `x` differs between devices."""
     return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
@@ -83,11 +87,14 @@ def zero_beside(x: jax.Array, dtype: Any) -> jax.Array:
     return full_like(across_shards(lax.psum, jnp.sum(x)), jnp.zeros((), dtype))
 
 
-def split_spec(shape: Sequence[int], spec: Sequence[Any], mesh: Any, axis: str) -> tuple[Any, ...]:
-    """`spec` with a mesh axis added to the first dimension that divides, a free one if any.
+def split_spec(
+    shape: Sequence[int], spec: Sequence[Any], mesh: Any, axis: str, first: int
+) -> tuple[Any, ...]:
+    """`spec` with a mesh axis added to the earliest dimension from `first` on that it divides.
 
-    A GPU gathers along a later dimension by way of two transposes. Names that are not the mesh's,
-    such as Flax's logical ones, rule their dimension out.
+    A dimension that is not split yet is preferred. Early ones are better because a GPU needs two
+    transposes to gather along a later one. A name that is not the mesh's, such as one of Flax's
+    logical names, rules its dimension out.
     """
     spec = (*spec, *[None] * (len(shape) - len(spec)))
     names = [(*jax.tree.leaves(entry), axis) for entry in spec]
@@ -96,39 +103,39 @@ def split_spec(shape: Sequence[int], spec: Sequence[Any], mesh: Any, axis: str) 
         sizes = [mesh.shape.get(name) for name in names[dim]]
         return all(sizes) and shape[dim] % math.prod(sizes) == 0
 
-    dims = list(filter(divides, range(len(shape))))
+    dims = list(filter(divides, range(first, len(shape))))
     if not dims or axis in jax.tree.leaves(spec):
         return spec
     best = max(dims, key=lambda dim: spec[dim] is None)
     return (*spec[:best], names[best] if spec[best] else axis, *spec[best + 1 :])
 
 
-def split(x: jax.Array, axis: str) -> jax.Array:
+def split(x: jax.Array, axis: str, first: int) -> jax.Array:
     """Give each device along a mesh axis its share of `x`. One that does not divide stays whole."""
     mesh = mesh_of(x)
     if not isinstance(x, jax.core.Tracer) and isinstance(getattr(x, "sharding", 0), NamedSharding):
         sharding: Any = x.sharding
         return jax.device_put(
-            x, sharding.update(spec=P(*split_spec(x.shape, sharding.spec, mesh, axis)))
+            x, sharding.update(spec=P(*split_spec(x.shape, sharding.spec, mesh, axis, first)))
         )
-    spec = split_spec(x.shape, jax.typeof(x).sharding.spec, mesh, axis)
+    spec = split_spec(x.shape, jax.typeof(x).sharding.spec, mesh, axis, first)
     if axis in mesh.explicit_axes:
         return jax.sharding.reshard(x, NamedSharding(mesh, P(*spec)))
     if axis not in spec:
         return x
     if mesh.size > mesh.shape[axis] and x.ndim > 1:
-        return _split_where_free(x, axis)
+        return _split_where_free(x, axis, first)
     spec = tuple(axis if entry == axis else P.UNCONSTRAINED for entry in spec)
     return _constrain(x, NamedSharding(mesh, P(*spec)))
 
 
-def _split_where_free(x: jax.Array, axis: str) -> jax.Array:
+def _split_where_free(x: jax.Array, axis: str, first: int) -> jax.Array:
     """Let the compiler add a mesh axis to a dimension that other automatic axes leave free.
 
     Types do not show which those are, and a constraint on the wrong one would replace its tensor
     parallelism. A sharding that reaches `x` through a broadcast yields to the one that it has.
     """
-    for dim, size in enumerate(x.shape):
+    for dim, size in enumerate(x.shape[first:], first):
         if size % mesh_of(x).shape[axis] == 0:
             true = lax.optimization_barrier(jnp.ones(size, bool))
             true = _constrain(true, NamedSharding(mesh_of(x), P(axis)))

@@ -12,11 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 
 from gradxform.numerics.elementwise import from_bits, to_bits
 from gradxform.numerics.sharding import sharded_like, spans_devices
 
 T = TypeVar("T")
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    return get_opaque_trace_state() != _EAGER
 
 
 def opaque_true(count: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ class ScaleByAdadelta(Rule):
 
     rho: Decay
     eps: Positive
+    reach = "element"
     slots = {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:

@@ -1,12 +1,11 @@
 """Adafactor, and the rules that it is made of."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from gradxform.engine.rule import Gradients, Rule, Slots, Step
+from gradxform.engine.rule import Gradients, Leaf, Rule, Slots, Step
 from gradxform.interop.transformation import transformation
 from gradxform.numerics.arguments import (
     Decay,
@@ -36,16 +35,26 @@ class ScaleByFactoredRms(Rule):
     eps: Positive
     factored: bool
     min_dim_size_to_factor: int
+    per_layer: bool
+    averaged: tuple[tuple[str, int], ...] = ()  # for one leaf, the axis that each factor averages
     slots = {
         "v_row": Slot(nonnegative=True, axes=(), compress=False),
         "v_col": Slot(nonnegative=True, axes=(), compress=False),
         "v": Slot(nonnegative=True),
     }
 
+    def specialize(self, leaf: Leaf) -> Self:
+        """A leaf is factored along its longest axis and the next, if both are long enough."""
+        axes = sorted(range(len(leaf.shape)), key=leaf.shape.__getitem__)
+        axes = [axis for axis in axes if not (self.per_layer and axis in leaf.layers)]
+        if not self.factored or len(axes) < 2 or leaf.shape[axes[-2]] < self.min_dim_size_to_factor:
+            return self.replace(reach="element")
+        return self.replace(reach="matrix", averaged=(("v_row", axes[-1]), ("v_col", axes[-2])))
+
     def slots_for(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         slots = {
             name: self.slots[name].replace(axes=tuple(a for a in range(len(shape)) if a != axis))
-            for name, axis in self._averaged_axes(shape).items()
+            for name, axis in self.averaged
         }
         return slots or {"v": self.slots["v"]}
 
@@ -54,7 +63,7 @@ class ScaleByFactoredRms(Rule):
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         require_whole(grad, "Adafactor")
-        decay, axes = step.shared, self._averaged_axes(grad.shape)
+        decay, axes = step.shared, dict(self.averaged)
         if not axes:
             slots["v"] = decay * slots["v"] + (1 - decay) * (abs_sq(grad) + self.eps)
             return grad / safe_sqrt(slots["v"])
@@ -66,30 +75,29 @@ class ScaleByFactoredRms(Rule):
         mean = saturate(mean, mean.dtype)  # saturated rows may add up to infinity by rounding
         return grad * (safe_sqrt(mean) / safe_sqrt(rows)) * (1 / safe_sqrt(columns))
 
-    def _averaged_axes(self, shape: tuple[int, ...]) -> dict[str, int]:
-        """The longest axis and the next, or nothing if the leaf is not factored."""
-        if not self.factored or len(shape) < 2 or sorted(shape)[-2] < self.min_dim_size_to_factor:
-            return {}
-        *_, second, longest = np.argsort(shape, stable=True).tolist()
-        return {"v_row": longest, "v_col": second}
-
 
 class ClipByRms(Rule):
     """Shrink each leaf to a root mean square of at most `clipping_threshold`."""
 
     clipping_threshold: Limit
+    per_layer: bool
+    rms_of = "grad"
+    reach = "element"
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        return grad / jnp.maximum(1, _rms(grad) / self.clipping_threshold)
+        return grad / jnp.maximum(1, step.rms / self.clipping_threshold)
 
 
 class ScaleByParameterRms(Rule):
     """Make the step relative to the size of its leaf, or to 0.001 for a smaller one."""
 
+    per_layer: bool
+    rms_of = "param"
+    reach = "element"
     needs_params = True
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        return grad * jnp.maximum(_rms(param), 1e-3)
+        return grad * jnp.maximum(step.rms, 1e-3)
 
 
 class SmoothSteps(Rule):
@@ -97,6 +105,7 @@ class SmoothSteps(Rule):
 
     momentum: Decay
     dtype: Any
+    reach = "element"
     monotone = True
 
     @property
@@ -112,6 +121,7 @@ class Shrink(Rule):
     """Take a share of each weight away, whatever the learning rate."""
 
     weight_decay_rate: Rate
+    reach = "element"
     needs_params = True
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
@@ -125,6 +135,8 @@ def scale_by_adafactor(
     decay_offset: Scalar = 0,
     eps: Scalar = 1e-30,
     factored: bool = True,
+    *,
+    per_layer: bool = False,
 ) -> Rule:
     """The direction of `adafactor`, before its clipping, scaling, momentum and decay.
 
@@ -133,7 +145,9 @@ def scale_by_adafactor(
     ((128,), (512,), None)
     """
     check_count("min_dim_size_to_factor", min_dim_size_to_factor, minimum=0)
-    return ScaleByFactoredRms(decay_rate, decay_offset, eps, factored, min_dim_size_to_factor)
+    return ScaleByFactoredRms(
+        decay_rate, decay_offset, eps, factored, min_dim_size_to_factor, per_layer
+    )
 
 
 @transformation
@@ -150,6 +164,8 @@ def adafactor(
     eps: Scalar = 1e-30,
     factored: bool = True,
     weight_decay_mask: Any = None,
+    *,
+    per_layer: bool = False,
 ) -> Any:
     """Adafactor (Shazeer and Stern, 2018): RMSProp with a mean square for each row and column.
 
@@ -158,25 +174,26 @@ def adafactor(
     none) and by the leaf's own root mean square. `momentum` averages the steps, and then
     `p -= weight_decay_rate p`. The arguments and the numbers are optax's.
 
+    With `per_layer`, each of a stack of scanned layers is treated as a leaf of its own. The numbers
+    are then those of the unrolled model, and `fused_step` needs only one backward pass.
+
     >>> tx = gx.adafactor(0.125)
     >>> round(float(tx.update(30.0, tx.init(4.0), 4.0)[0]), 5)
     -0.5
     """
     check_annotated("multiply_by_parameter_scale", multiply_by_parameter_scale, bool)
     steps: list[Any] = [
-        scale_by_adafactor(min_dim_size_to_factor, decay_rate, decay_offset, eps, factored)
+        scale_by_adafactor(
+            min_dim_size_to_factor, decay_rate, decay_offset, eps, factored, per_layer=per_layer
+        )
     ]
     if clipping_threshold is not None:
-        steps.append(ClipByRms(clipping_threshold))
+        steps.append(ClipByRms(clipping_threshold, per_layer))
     steps.append(sgd(1.0 if learning_rate is None else learning_rate))
     if multiply_by_parameter_scale:
-        steps.append(ScaleByParameterRms())
+        steps.append(ScaleByParameterRms(per_layer))
     if momentum is not None:
         steps.append(SmoothSteps(momentum, as_float_dtype(dtype_momentum)))
     if weight_decay_rate is not None:
         steps.append(Shrink(weight_decay_rate, mask=weight_decay_mask))
     return chain(*steps)
-
-
-def _rms(x: Array) -> Array:
-    return safe_sqrt(jnp.sum(abs_sq(summable(x))) / max(x.size, 1))

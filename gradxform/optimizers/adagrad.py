@@ -1,11 +1,11 @@
 """AdaGrad."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradxform.engine.rule import Rule, Slots, Step
+from gradxform.engine.rule import Reach, Rule, Slots, Step
 from gradxform.interop.transformation import transformation
 from gradxform.numerics.arguments import (
     NonNegative,
@@ -25,6 +25,7 @@ class ScaleByAdagrad(Rule):
     initial_accumulator_value: NonNegative
     eps: Positive
     eps_in_sqrt: bool
+    reach: ClassVar[Reach] = "element"
     monotone = True
 
     @property
@@ -39,6 +40,7 @@ class ScaleByAdagrad(Rule):
 class ScaleByRowAdagrad(ScaleByAdagrad):
     """AdaGrad with one sum for each row, of the mean of its squares."""
 
+    reach = "row"
     monotone = False
 
     @property

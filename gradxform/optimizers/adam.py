@@ -32,6 +32,7 @@ class ScaleByAdam(Rule):
     eps_hat: bool = False
     eps_root: Scalar | None = None
     mu_dtype: Any = None
+    reach = "element"
     monotone = True
 
     @property

@@ -28,6 +28,7 @@ class ScaleByLion(Rule):
     mu_dtype: Any
     mode: str
     smooth_beta: Positive
+    reach = "element"
     monotone = True
 
     @property

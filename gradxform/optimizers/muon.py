@@ -52,6 +52,7 @@ class Orthogonalize(Rule):
 
     eps: Positive
     rms: Positive = 0.2
+    reach = "matrix"
     stacked = True
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:

@@ -8,7 +8,6 @@ from jax import Array
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
 from gradxform.interop.transformation import transformation
 from gradxform.numerics.arguments import Limit, Scalar
-from gradxform.numerics.norms import scaled_norm
 from gradxform.wrappers.metrics import BUILT_IN_METRICS
 
 
@@ -16,10 +15,11 @@ class ClipByGlobalNorm(Rule):
     """Multiply by `min(1, max_norm / ‖grads‖)`, in two factors whose product may underflow."""
 
     max_norm: Limit
+    reach = "element"
     monotone = True
 
     def prepare(self, count: Array, grads: Gradients) -> tuple[Array, Array]:
-        norm, scale = scaled_norm(grads())
+        norm, scale = grads.scaled_norm()
         within = norm <= self.max_norm * scale
         ratio = self.max_norm / jnp.where(within, 1, norm)
         return jnp.where(within, 1, scale), jnp.where(within, 1, ratio)
@@ -33,12 +33,12 @@ class RecordNorm(Rule):
     """Change nothing, and report the norm over all leaves."""
 
     name: str
+    reach = "element"
     role = "record"
     monotone = True
 
     def prepare(self, count: Array, grads: Gradients) -> Array:
-        norm, scale = scaled_norm(grads())
-        return norm / scale
+        return grads.norm()
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         return grad

@@ -23,6 +23,7 @@ class Penalty(Rule):
     """A term in the loss, of strength `rate`, that depends only on the parameters."""
 
     rate: Rate
+    reach = "element"
     role = "penalty"
     needs_params = True
 
@@ -47,6 +48,7 @@ class GradientNoise(Rule):
     eta: NonNegative
     gamma: NonNegative
     key: Any
+    reach = "element"
 
     def prepare(self, count: Array, grads: Gradients) -> Array:
         return safe_sqrt(self.eta / (count + 1.0) ** self.gamma)

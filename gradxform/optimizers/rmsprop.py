@@ -31,6 +31,7 @@ class ScaleByRms(Rule):
     eps_in_sqrt: bool
     initial_scale: NonNegative
     bias_correction: bool
+    reach = "element"
     monotone = True
 
     @property

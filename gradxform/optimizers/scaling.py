@@ -1,13 +1,13 @@
 """Learning rates and other factors, which set the size of a step."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradxform.engine.rule import Gradients, Rule, Slots, Step
+from gradxform.engine.rule import Gradients, Leaf, Rule, Slots, Step
 from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Rate,
@@ -16,6 +16,7 @@ from gradxform.numerics.arguments import (
     check_number,
 )
 from gradxform.trees.masks import FirstMatch, Partition
+from gradxform.trees.paths import describe
 from gradxform.wrappers.chain import chain
 
 
@@ -23,6 +24,7 @@ class Scale(Rule):
     """Multiply by a factor, and keep the sign."""
 
     factor: Rate
+    reach = "element"
     role = "scale"
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
@@ -33,20 +35,26 @@ class ScaleLayers(Rule):
     """Multiply each of a stack of layers by its own factor."""
 
     factors: Array
+    reach = "row"
+
+    def specialize(self, leaf: Leaf) -> Self:
+        if self.factors.shape != leaf.shape[:1]:
+            raise ValueError(
+                f"The factors have shape {self.factors.shape}, but {describe(leaf.path)} has "
+                f"{leaf.shape}. Give one number, or one for each index of its first axis."
+            )
+        return self
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        if self.factors.shape != grad.shape[:1]:
-            raise ValueError(
-                f"The factors have shape {self.factors.shape}, but the leaf {grad.shape}. Give "
-                "one number, or one for each index of its first axis."
-            )
-        return jnp.expand_dims(self.factors, range(1, grad.ndim)).astype(grad.dtype) * grad
+        factors = step.part_of(self.factors).astype(grad.dtype)
+        return jnp.expand_dims(factors, range(1, grad.ndim)) * grad
 
 
 class ScaleByLearningRate(Rule):
     """Go downhill."""
 
     learning_rate: Rate
+    reach = "element"
     role = "learning_rate"
 
     def prepare(self, count: Array, grads: Gradients) -> Any:

@@ -18,6 +18,7 @@ class ScaleByMomentum(Rule):
     momentum: Decay
     nesterov: bool
     dtype: Any = None
+    reach = "element"
     monotone = True
 
     @property

@@ -56,6 +56,7 @@ class InEigenbases(Rule):
     eps: Positive
     refresh_every: Any
     max_factor_size: int | None
+    reach = "matrix"
     stacked = True
 
     def rotates(self, length: int, other: int) -> bool:

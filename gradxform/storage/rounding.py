@@ -9,6 +9,7 @@ from jax import lax
 
 from gradxform.numerics.random import GOLDEN, Seed, random_bits
 from gradxform.numerics.sharding import sharded_like
+from gradxform.numerics.windows import Window
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -42,7 +43,12 @@ def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
 
 @jax.jit
 def representable_update(
-    update: jax.Array, param: jax.Array, grad: jax.Array | None, step: Seed, leaf: Seed
+    update: jax.Array,
+    param: jax.Array,
+    grad: jax.Array | None,
+    step: Seed,
+    leaf: Seed,
+    window: Window | None = None,
 ) -> jax.Array:
     """An update, equal to `update` on average, that half-precision `param` can absorb exactly.
 
@@ -51,7 +57,7 @@ def representable_update(
     own. With all of them, the last one would decide which weights move.
     """
     start, update = sharded_like(param, update).astype(jnp.float32), update.astype(jnp.float32)
-    dither = random_bits(step + leaf, start)
+    dither = random_bits(step + leaf, start, window)
     if grad is not None:
         bits = lax.stop_gradient(sharded_like(grad, start)).astype(jnp.float32).view(jnp.uint32)
         dither += ((bits ^ step[0]) >> 16) * GOLDEN

@@ -99,13 +99,16 @@ def check_slot(name: str, slot: FlatTree, shapes: Mapping[str, Any], flat: FlatT
 
 
 def check_rule_output(rule: Any, action: str, value: Any, like: jax.Array) -> None:
-    """Require what a rule returns or stores to be one array of the right shape."""
+    """Require what a rule returns or stores to be one array of the right shape and kind."""
     is_array = isinstance(value, jax.Array)
     try:
-        chex.assert_equal(is_array and value.shape, like.shape)
-    except AssertionError:
+        chex.assert_shape(value if is_array else None, like.shape)
+        if jnp.iscomplexobj(value):
+            chex.assert_equal(like.dtype.kind, "c")
+    except (AssertionError, AttributeError):
+        found = f"{value.dtype} of shape {value.shape}" if is_array else type(value).__name__
         raise ValueError(
-            f"{type(rule).__name__}.update must {action} one array of shape {like.shape}, not "
-            f"{f'shape {value.shape}' if is_array else f'a {type(value).__name__}'}. "
-            "A rule assigns its slots, as in `slots['mu'] = ...`, and returns only the update."
+            f"{type(rule).__name__}.update must {action} one array of shape {like.shape} that fits "
+            f"in {like.dtype}, not a {found}. A rule assigns its slots, as in "
+            "`slots['mu'] = ...`, and returns only the update."
         ) from None

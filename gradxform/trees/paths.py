@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -81,6 +81,17 @@ def floats_in(tree: PyTree) -> dict[str, Any]:
     """Those of `numbers_in(tree)` that are real or complex floats."""
     numbers = numbers_in(tree).items()
     return {path: x for path, x in numbers if is_float(x) or isinstance(x, float | complex)}
+
+
+def only(leaves: Mapping[str, T], paths: Container[str]) -> dict[str, T]:
+    """The leaves at some paths."""
+    return {path: leaf for path, leaf in leaves.items() if path in paths}
+
+
+def find(tree: PyTree, kind: type | tuple[type, ...]) -> Iterator[Any]:
+    """The outermost nodes of one type within a pytree, such as a stage or a state."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return (node for node in nodes if isinstance(node, kind))
 
 
 def enclosing(path: str, paths: Container[str]) -> str | None:

@@ -1,11 +1,15 @@
 """One step for several micro-batches."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.stage import Context, Stage, Wrapper, find, new_counter, zero_unless
+from gradxform.engine.context import Context, both
+from gradxform.engine.plan import Plan
+from gradxform.engine.rule import Leaf
+from gradxform.engine.stage import Stage, Wrapper
 from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics import xla
 from gradxform.numerics.arguments import check_count
@@ -15,7 +19,7 @@ from gradxform.numerics.sharding import full_like, sharded_like
 from gradxform.storage.policy import Storage
 from gradxform.trees.boxes import rename_axes
 from gradxform.trees.checks import check_slot, check_state_type
-from gradxform.trees.paths import FlatTree, Leaves, PyTree, is_hole
+from gradxform.trees.paths import FlatTree, Leaves, PyTree, find, is_hole, only
 
 
 @transformation
@@ -48,19 +52,19 @@ class Accumulate(Wrapper):
     every: int
     storage: Storage  # only its mesh axis counts, since every call needs the whole buffer
     fields = AccumulateState._fields
+    holds_gradients = True
 
-    def init(self, params: Leaves, flat: FlatTree) -> AccumulateState:
-        return AccumulateState(
-            new_counter(params, flat),
-            new_counter(params, flat, jnp.finfo(working_dtype(*params.values())).dtype),
-            self.buffer({path: _zeros(param) for path, param in params.items()}, flat),
-            self.inner.init(params, flat),
-        )
+    def init(self, plan: Plan) -> AccumulateState:
+        policy = {path: leaf.placed(self.storage) for path, leaf in plan.leaves.items()}
+        means = {path: policy[path].split(_zeros(x)) for path, x in plan.params.items()}
+        tree = rename_axes(plan.flat.build(means), lambda p, x: policy[p].names(means[p], x))
+        return AccumulateState(plan.zero(), plan.wide_zero(), tree, plan.inner.init())
 
-    def buffer(self, means: Leaves, flat: FlatTree) -> PyTree:
-        """The `mean` of a new state."""
-        tree = flat.build({path: self.storage.split(mean) for path, mean in means.items()})
-        return rename_axes(tree, lambda path, names: self.storage.names(means[path], names))
+    def divide(self, plan: Plan) -> list[tuple[Stage, dict[str, Leaf]]]:
+        def inside(leaf: Leaf) -> Leaf:
+            return dataclasses.replace(leaf, first_call=leaf.first_call // self.every)
+
+        return [(self.inner, {path: inside(leaf) for path, leaf in plan.leaves.items()})]
 
     @property
     def period(self) -> int:
@@ -69,35 +73,31 @@ class Accumulate(Wrapper):
     def calls(self, state: Any) -> jax.Array:
         return super().calls(state) * self.every + state.micro_step
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AccumulateState]:
+    def update(
+        self, plan: Plan, grads: Leaves, state: Any, context: Context
+    ) -> tuple[Leaves, AccumulateState]:
         check_state_type(state, AccumulateState._fields)
-        context.require_dense(grads, "`accumulate`")
+        context.runner.needs_whole(grads, "`accumulate`")
         flat = FlatTree.of(state.mean)
-        check_slot("mean", flat, {path: grad.shape for path, grad in grads.items()}, context.flat)
+        check_slot("mean", flat, {path: grad.shape for path, grad in grads.items()}, plan.flat)
         given = context.extras.get("weight")
         weight = jnp.asarray(1 if given is None else given).astype(state.weight.dtype)
-        weight = context.commit(weight, jnp.zeros_like(weight))
+        weight = context.gate.commit(weight, jnp.zeros_like(weight))
         total = state.weight + weight
-        closing = context.active_and(state.micro_step + 1 >= self.every)
+        closing = both(context.gate.call, state.micro_step + 1 >= self.every)
         stepping = closing & (total != 0)
 
         def blend(means: Leaves) -> Leaves:
             share, is_first = weight / nonzero(total), state.weight == 0
             return {p: _blend(mean, grads.get(p), share, is_first) for p, mean in means.items()}
 
-        def step(means: Leaves, inner: Any, active: Any = None) -> tuple[Leaves, Any]:
-            # A leaf with no gradient in this call takes part if it had one earlier in the window.
-            seen = {
-                path: context.active_leaves.get(path, False) | jnp.any(mean != 0)
-                for path, mean in means.items()
-                if path not in grads or path in context.active_leaves
-            }
+        def step(means: Leaves, inner: Any, call: Any = None) -> tuple[Leaves, Any]:
+            gate = dataclasses.replace(context.gate.or_held(means, grads), call=call)
             extras = {**context.extras, **({} if given is None else {"weight": total})}
-            delays = {path: delay // self.every for path, delay in context.delays.items()}
-            inside = context.replace(
-                active=active, active_leaves=seen, extras=extras, delays=delays
+            updates, inner = plan.inner.update(
+                means, inner, context.replace(gate=gate, extras=extras)
             )
-            return self.inner.update(means, inner, inside)
+            return means | updates, inner
 
         means = {path: mean for path, mean in flat.leaves.items() if not is_hole(mean)}
         if any(storage.on_host for storage in find(self.inner, Storage)):
@@ -109,10 +109,10 @@ class Accumulate(Wrapper):
             carry = means, state.inner
             means, inner = xla.run_if(stepping, lambda x: step(blend(x[0]), x[1]), carry)
             updates = means = xla.overwrite(stepping, means, blend(means))
-        micro_step = context.commit(state.micro_step + 1, state.micro_step)
+        micro_step = context.gate.commit(state.micro_step + 1, state.micro_step)
         micro_step, total = (jnp.where(closing, 0, x) for x in (micro_step, total))
         new = AccumulateState(micro_step, total, flat.build(means), inner)
-        return zero_unless(stepping, updates), new
+        return context.zero_unless(stepping, only(updates, plan.leaves)), new
 
 
 @jax.jit

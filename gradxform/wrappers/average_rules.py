@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.rule import Rule, Slots, Step
+from gradxform.engine.rule import Leaf, Rule, Slots, Step
 from gradxform.numerics.arguments import Scalar
 from gradxform.numerics.elementwise import nonzero
 from gradxform.storage.slot import Slot
@@ -16,17 +16,30 @@ class Follow(Rule):
     """A rule that keeps an average of the weights."""
 
     share: Scalar  # of this step in the average
-    by_leaf: Any = dataclasses.field(default=None, kw_only=True, repr=False)  # settings, by path
+    steps: Any = dataclasses.field(default=0, kw_only=True)  # the real steps so far, with this one
+    reach = "element"
     needs_params = True
 
-    def for_leaf(self, path: str) -> Self:
-        return self.replace(by_leaf=None, **self.by_leaf.get(path, {}))
+    def specialize(self, leaf: Leaf) -> Self:
+        """A leaf that was frozen at first leaves that time out of its average."""
+        if not leaf.first_step:
+            return self
+        age = jnp.maximum(self.steps - leaf.first_step, 1.0)
+        return self.replace(share=jnp.maximum(self.share, self.share_at(age)))
+
+    def share_at(self, age: jax.Array) -> jax.Array:
+        """The share of a leaf's step with this number, counted from 1."""
+        return 1 / age
 
 
 class WeightAverage(Follow):
     """Average the parameters as they will be after this step."""
 
+    decay: Scalar
     slots = {"average": Slot(compress=False)}
+
+    def share_at(self, age: jax.Array) -> jax.Array:
+        return jnp.where(age == 1, 1, (1 - self.decay) / nonzero(1 - self.decay**age))
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         slots["average"] += self.share * (param + grad - slots["average"])
@@ -40,6 +53,10 @@ class Interpolate(Follow):
     spacing: Scalar = 0.0  # of the parameter's dtype, at 1
     smallest_normal: Scalar = 0.0  # below which that spacing shrinks no further
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
+
+    def specialize(self, leaf: Leaf) -> Self:
+        info, rule = jnp.finfo(leaf.dtype), super().specialize(leaf)
+        return rule.replace(spacing=float(info.eps), smallest_normal=float(info.smallest_normal))
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
         # As in optax, the average takes up any change to the parameters, such as a projection.

@@ -1,27 +1,20 @@
 """Weights for evaluation, kept in float32 beside the weights that train."""
 
+import dataclasses
 import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from gradxform.engine.context import Context, Gate
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.rule import Rule
-from gradxform.engine.stage import (
-    Context,
-    Role,
-    Stage,
-    Wrapper,
-    find,
-    new_counter,
-    only,
-    walk,
-    zero_unless,
-)
+from gradxform.engine.plan import Plan
+from gradxform.engine.rule import Role, Rule
+from gradxform.engine.stage import Stage, Wrapper
+from gradxform.engine.units import Unit
 from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.arguments import (
     Decay,
@@ -31,10 +24,11 @@ from gradxform.numerics.arguments import (
     check_number,
     scheduled,
 )
-from gradxform.numerics.dtypes import widen, working_dtype
 from gradxform.numerics.elementwise import nonzero
+from gradxform.storage.formats import Stored
+from gradxform.storage.policy import Storage
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.paths import Leaves, find
 from gradxform.trees.settings import holds_functions
 from gradxform.wrappers.average_rules import Interpolate, WeightAverage
 
@@ -59,7 +53,7 @@ def average(tx: Any, decay: ScalarOrSchedule) -> Stage:
     (-6.0, -5.0)
     """
     check_annotated("decay", decay, Decay)
-    return Average(as_stage(tx), Pipeline.of(WeightAverage(1.0)), decay)
+    return Average(as_stage(tx), Pipeline.of(WeightAverage(1.0, 0.0)), decay)
 
 
 @transformation
@@ -108,72 +102,56 @@ class Tracking(Wrapper):
 
     tracker: Pipeline
 
-    def roles(self, paths: set[str], flat: FlatTree | None) -> Iterator[tuple[Role, str, set[str]]]:
-        yield "weights", type(self).__name__, paths
+    def roles(self, plan: Plan) -> Iterator[tuple[Role, str, Collection[str]]]:
+        yield "weights", type(self).__name__, plan.leaves
 
-    def start(self, params: Leaves, flat: FlatTree) -> Any:
+    def own_rules(self) -> Iterable[tuple[Rule, Storage]]:
+        return self.tracker.own_rules()
+
+    def tracker_plan(self, plan: Plan, **settings: Any) -> Plan:
+        """The tracker follows every leaf from the first step, whether it is frozen or not."""
+        tracker = self.tracker.replace(rules=(self.tracker.rules[0].replace(**settings),))
+        leaves = {path: dataclasses.replace(x, first_call=0) for path, x in plan.leaves.items()}
+        return Plan(tracker, plan.flat, leaves)
+
+    def start(self, plan: Plan) -> Any:
         """The tracker's first state, with the parameters in each slot."""
 
-        def copy(column: Any, leaves: Leaves) -> Any:
-            slot = column.rule.slots[column.name]
-            return {path: column.storage.pack(slot, widen(x), flat) for path, x in leaves.items()}
+        def copy(unit: Unit, name: str) -> Stored:
+            return unit.initial(name, plan.flat.leaves[unit.leaf.path])
 
-        return self.tracker.build(params, flat, copy)
+        return self.tracker.init(self.tracker_plan(plan), copy)
 
-    def step(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any, Context]:
-        """The inner updates for all leaves, the inner state, and the tracker's context."""
+    def step(
+        self, plan: Plan, grads: Leaves, state: Any, context: Context
+    ) -> tuple[Leaves, Any, Context]:
+        """The final steps of all leaves, the inner state, and the tracker's context."""
         check_state_type(state, self.fields)
-        context.require_dense(grads, "An average of the weights")
-        if not context.is_last:
-            raise ValueError(
-                "A transform after `average` or `schedule_free` would change the step that it has "
-                "followed. Put the wrapper around the whole chain."
-            )
-        updates, inner = self.inner.update(grads, state.inner, context)
-        idle = {p: jnp.zeros_like(x) for p, x in (context.params or {}).items() if p not in updates}
-        stepped = self.inner.has_stepped(state.inner, inner)
-        return updates | idle, inner, Context(context.flat, context.params, active=stepped)
-
-    def settings_for(self, param: jax.Array) -> dict[str, Any]:
-        """The tracker's settings that depend on a parameter."""
-        return {}
-
-    def tracker_at(self, inner: Any, context: Context, share: Any, at_age: Any) -> Pipeline:
-        """The tracker for the step that led to the state `inner`.
-
-        A leaf that was frozen leaves that time out: its `n`th step gets the share `at_age(n)`.
-        """
-        by_leaf = {path: self.settings_for(x) for path, x in (context.params or {}).items()}
-        parts = walk(self.inner, context.flat) if context.delays else []
-        for path, calls in only(dict(context.delays), by_leaf).items():
-            period = math.prod(part.stage.period for part in parts if path in part.paths)
-            age = jnp.maximum(self.inner.steps(inner) - calls // period, 1.0)
-            by_leaf[path]["share"] = jnp.maximum(share, at_age(age))
-        rule = self.tracker.rules[0].replace(share=share, by_leaf=by_leaf)
-        return self.tracker.replace(rules=(rule,))
+        for path in context.runner.rows.keys() & grads:
+            context.runner.cannot_slice(path, "an average of the weights changes in every row")
+        updates, inner = plan.inner.update(grads, state.inner, context)
+        updates = context.lr_scale.apply(updates, context)
+        idle = {p: jnp.zeros_like(x) for p, x in plan.params.items() if p not in updates}
+        gate = Gate(self.inner.has_stepped(state.inner, inner))
+        return updates | idle, inner, context.replace(gate=gate)
 
 
 class Average(Tracking):
     decay: Decay
     fields = AverageState._fields
 
-    def init(self, params: Leaves, flat: FlatTree) -> AverageState:
-        return AverageState(
-            _zero(params, flat), self.start(params, flat), self.inner.init(params, flat)
-        )
+    def init(self, plan: Plan) -> AverageState:
+        return AverageState(plan.wide_zero(), self.start(plan), plan.inner.init())
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, AverageState]:
-        updates, inner, tracking = self.step(grads, state, context)
+    def update(
+        self, plan: Plan, grads: Leaves, state: Any, context: Context
+    ) -> tuple[Leaves, AverageState]:
+        updates, inner, tracking = self.step(plan, grads, state, context)
         decay = scheduled("decay", self.decay, Decay, self.tracker.calls(state.weights))
         # A power of the decay would correct the start wrongly under a schedule, and give NaN at 1.
-        mass = tracking.commit(decay * state.mass + (1 - decay), state.mass)
-
-        def at_age(age: jax.Array) -> jax.Array:
-            return jnp.where(age == 1, 1, (1 - decay) / nonzero(1 - decay**age))
-
-        tracker = self.tracker_at(
-            inner, context, jnp.where(mass == 0, 1, (1 - decay) / nonzero(mass)), at_age
-        )
+        mass = tracking.gate.commit(decay * state.mass + (1 - decay), state.mass)
+        share = jnp.where(mass == 0, 1, (1 - decay) / nonzero(mass))
+        tracker = self.tracker_plan(plan, share=share, decay=decay, steps=self.inner.steps(inner))
         updates, weights = tracker.update(updates, state.weights, tracking)
         return updates, AverageState(mass, weights, inner)
 
@@ -181,36 +159,26 @@ class Average(Tracking):
 class ScheduleFree(Tracking):
     fields = ScheduleFreeState._fields
 
-    def settings_for(self, param: jax.Array) -> dict[str, Any]:
-        info = jnp.finfo(param.dtype)
-        return {"spacing": float(info.eps), "smallest_normal": float(info.smallest_normal)}
-
-    def init(self, params: Leaves, flat: FlatTree) -> ScheduleFreeState:
-        zeros = [_zero(params, flat) for _ in range(2)]
-        inner = self.inner.init(params, flat)
+    def init(self, plan: Plan) -> ScheduleFreeState:
+        zeros = [plan.wide_zero() for _ in range(2)]
+        inner = plan.inner.init()
         if any(find(inner, optax.ScaleByScheduleState)) and _has_constant_rate(self.inner):
             raise TypeError(_SECOND_SCHEDULE)
-        return ScheduleFreeState(zeros[0], zeros[1], self.start(params, flat), inner)
+        return ScheduleFreeState(zeros[0], zeros[1], self.start(plan), inner)
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
-        updates, inner, tracking = self.step(grads, state, context)
+    def update(self, plan: Plan, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
+        updates, inner, tracking = self.step(plan, grads, state, context)
         # The next step's rate, as optax has it: a warm-up from zero still weights its first step.
         count = self.inner.steps(inner)
-        rates = [
-            r._at(count).prepare(count, list) * context.rate_factor for r in _rates(self.inner)
-        ]
-        max_rate = tracking.commit(
+        rates = [rule._rate(count) * context.lr_scale.factor for rule in _rates(self.inner)]
+        max_rate = tracking.gate.commit(
             functools.reduce(jnp.maximum, rates, state.max_rate), state.max_rate
         )
-        weight_sum = tracking.commit(state.weight_sum + max_rate**2, state.weight_sum)
-        tracker = self.tracker_at(inner, context, max_rate**2 / nonzero(weight_sum), jnp.reciprocal)
+        weight_sum = tracking.gate.commit(state.weight_sum + max_rate**2, state.weight_sum)
+        tracker = self.tracker_plan(plan, share=max_rate**2 / nonzero(weight_sum), steps=count)
         updates, weights = tracker.update(updates, state.weights, tracking)
         new = ScheduleFreeState(max_rate, weight_sum, weights, inner)
-        return zero_unless(jnp.asarray(tracking.active), updates), new
-
-
-def _zero(params: Leaves, flat: FlatTree) -> jax.Array:
-    return new_counter(params, flat, jnp.finfo(working_dtype(*params.values())).dtype)
+        return context.zero_unless(jnp.asarray(tracking.gate.call), updates), new
 
 
 def _rates(stage: Stage) -> list[Rule]:

@@ -3,9 +3,8 @@
 from typing import Any
 
 from gradxform.engine.chain import join
-from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Stage, find, walk
+from gradxform.engine.plan import Plan
+from gradxform.engine.stage import Stage
 from gradxform.interop.transformation import as_stage, transformation
 
 
@@ -20,8 +19,8 @@ def chain(*txs: Any) -> Stage:
     -0.25
     """
     stage = join(map(as_stage, txs))
-    pipelines = [part.stage for part in walk(stage, None) if isinstance(part.stage, Pipeline)]
-    names = [vars(rule)["name"] for rule in find(pipelines, Rule) if rule.role == "record"]
+    route = Plan.for_any_tree(stage).routes[""]
+    names = [name for role, name in route if role == "record"]
     if len(set(names)) < len(names):
         raise ValueError(f"This chain records the norms {names}. Give each its own `name`.")
     return stage

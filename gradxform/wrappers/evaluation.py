@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.stage import find
 from gradxform.numerics.dtypes import widen
 from gradxform.numerics.sharding import sharded_like
-from gradxform.trees.paths import FlatTree, PyTree, describe, is_hole
+from gradxform.trees.paths import FlatTree, PyTree, describe, find, is_hole
 from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 
 

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradxform.engine.stage import Context, Stage, Wrapper, new_counter, zero_unless
+from gradxform.engine.context import Context
+from gradxform.engine.plan import Plan
+from gradxform.engine.stage import Stage, Wrapper
 from gradxform.interop.transformation import as_stage, transformation
-from gradxform.numerics.norms import scaled_norm
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves
+from gradxform.trees.paths import Leaves
 
 
 @transformation
@@ -36,18 +37,20 @@ class GuardState(NamedTuple):
 class Guard(Wrapper):
     fields = GuardState._fields
 
-    def init(self, params: Leaves, flat: FlatTree) -> GuardState:
-        return GuardState(new_counter(params, flat), self.inner.init(params, flat))
+    def init(self, plan: Plan) -> GuardState:
+        return GuardState(plan.zero(), plan.inner.init())
 
     def calls(self, state: Any) -> jax.Array:
         return super().calls(state) + state.skipped_steps
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, GuardState]:
+    def update(
+        self, plan: Plan, grads: Leaves, state: Any, context: Context
+    ) -> tuple[Leaves, GuardState]:
         check_state_type(state, GuardState._fields)
         # The same norm as a clip's, so that the compiler merges the two passes.
-        finite = jnp.isfinite(scaled_norm(list(grads.values())).value)
-        gated = context.replace(active=context.active_and(finite))
-        updates, inner = self.inner.update(grads, state.inner, gated)
+        finite = jnp.isfinite(context.runner.norm(grads).value)
+        gated = context.replace(gate=context.gate.only_if(finite))
+        updates, inner = plan.inner.update(grads, state.inner, gated)
         skipped = jnp.where(finite, state.skipped_steps, optax.safe_increment(state.skipped_steps))
-        skipped = context.commit(skipped, state.skipped_steps)
-        return zero_unless(finite, updates), GuardState(skipped, inner)
+        skipped = context.gate.commit(skipped, state.skipped_steps)
+        return context.zero_unless(finite, updates), GuardState(skipped, inner)

@@ -1,22 +1,24 @@
 """Different treatment for different leaves: `groups` and `freeze`."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradxform.engine.foreign import CANNOT_DELAY
+from gradxform.engine.context import Context
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.rule import Rule
-from gradxform.engine.stage import Context, Part, Stage, Wrapper, only
-from gradxform.interop.optax_stage import OptaxStage
+from gradxform.engine.plan import Plan
+from gradxform.engine.rule import Leaf, Rule
+from gradxform.engine.stage import Stage, Wrapper
+from gradxform.interop.optax_stage import CANNOT_DELAY, OptaxStage
 from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.arguments import check_count
-from gradxform.trees.checks import FRESH_STATE
+from gradxform.trees.checks import FRESH_STATE, float_leaves
 from gradxform.trees.masks import Difference, Mask, Partition, as_mask, near_paths
-from gradxform.trees.paths import FlatTree, Leaves, describe
+from gradxform.trees.paths import Leaves, describe, only
 
 
 @transformation
@@ -80,9 +82,9 @@ class Groups(Stage):
     def names(self) -> list[str]:
         return [str(pattern) for pattern in self.partition.patterns]
 
-    def init(self, params: Leaves, flat: FlatTree) -> dict[str, Any]:
-        groups = zip(self.names, self.stages, self._assign(params, flat), strict=True)
-        return {name: stage.init(only(params, paths), flat) for name, stage, paths in groups}
+    def init(self, plan: Plan) -> dict[str, Any]:
+        self._check_all_have_a_group(plan)
+        return {name: part.init() for name, part in zip(self.names, plan.inside, strict=True)}
 
     def children(self, state: Any) -> list[tuple[Stage, Any]]:
         state = dict.fromkeys(self.names) if state is None else state
@@ -90,11 +92,9 @@ class Groups(Stage):
             raise TypeError(f"The state must be a dict with the keys {self.names}. {FRESH_STATE}")
         return [(stage, state[name]) for stage, name in zip(self.stages, self.names, strict=True)]
 
-    def parts(self, paths: set[str], flat: FlatTree | None, state: Any) -> list[Part]:
-        if flat is None:
-            return []
-        groups = zip(self.children(state), self._assign({}, flat), strict=True)
-        return [Part(stage, mine & paths, part) for (stage, part), mine in groups]
+    def divide(self, plan: Plan) -> list[tuple[Stage, dict[str, Leaf]]]:
+        groups = zip(self.stages, plan.flat.cached(self.partition.assign), strict=True)
+        return [(stage, only(plan.leaves, paths)) for stage, paths in groups]
 
     def steps(self, state: Any) -> jax.Array:
         counts = [stage.steps(part) for stage, part in self.children(state)]
@@ -103,42 +103,40 @@ class Groups(Stage):
     def has_stepped(self, old: Any, new: Any) -> jax.Array:
         return functools.reduce(jnp.logical_or, self.children_stepped(old, new))
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, dict[str, Any]]:
+    def update(
+        self, plan: Plan, grads: Leaves, state: Any, context: Context
+    ) -> tuple[Leaves, dict[str, Any]]:
+        self._check_all_have_a_group(plan)
         updates, new = {}, {}
-        groups = zip(
-            self.names, self.children(state), self._assign(grads, context.flat), strict=True
-        )
-        for name, (stage, part), paths in groups:
-            result, new[name] = stage.update(only(grads, paths), part, context.within(paths))
+        for name, part, (_, old) in zip(self.names, plan.inside, self.children(state), strict=True):
+            result, new[name] = part.update(grads, old, context)
             updates.update(result)
         return updates, new
 
-    def _assign(self, leaves: Leaves, flat: FlatTree) -> list[set[str]]:
-        """Each group's paths. All of `leaves` must have a group."""
-        assigned = flat.cached(self.partition.assign)
-        if orphans := sorted(set(leaves).difference(*assigned)):
+    def _check_all_have_a_group(self, plan: Plan) -> None:
+        if orphans := sorted(set(plan.leaves).difference(*(part.leaves for part in plan.inside))):
             raise ValueError(
                 f"No group takes {describe(orphans[0])}. {near_paths(orphans[0], orphans)} Add a "
                 f"pattern to {self.names}, or a last group '*' for the rest."
             )
-        return assigned
 
 
 class Freeze(Wrapper):
     mask: Mask
     until: int | None
 
-    def init(self, params: Leaves, flat: FlatTree) -> Any:
-        return self.inner.init(params, flat)
+    def init(self, plan: Plan) -> Any:
+        return plan.inner.init()
 
-    def update(self, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
-        return self.inner.update(grads, state, context)
+    def update(self, plan: Plan, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
+        return plan.inner.update(grads, state, context)
 
-    def frozen(self, paths: set[str], flat: FlatTree) -> dict[str, int | None]:
-        chosen = flat.cached(self.mask.select)
-        if chosen and not chosen & paths:
+    def frozen(self, plan: Plan) -> dict[str, float]:
+        chosen = plan.flat.cached(self.mask.select)
+        if chosen & float_leaves(plan.flat).keys() and not chosen & plan.leaves.keys():
             raise ValueError(
                 "`freeze` in a group matches only leaves of other groups, such as "
                 f"{describe(min(chosen))}. Put `freeze` around `groups`."
             )
-        return dict.fromkeys(chosen & paths, self.until)
+        steps = math.inf if self.until is None else self.until
+        return dict.fromkeys(chosen & plan.leaves.keys(), steps)

@@ -34,14 +34,14 @@ FOLDERS = FIRST, *_, LATEST = sorted((ROOT / "tests/checkpoints").iterdir())
 SAVED = [(folder, name) for folder in FOLDERS for name in recipes(folder)]
 
 
-def is_first_format(folder, name):
-    return folder == FIRST and name.endswith("bit")
+def needs_convert(folder, name):
+    return name.endswith("bit") if folder == FIRST else name == "wide_8bit"
 
 
 @functools.cache
 def restored(folder, library):
     """Every run in a folder that restores straight into today's template."""
-    names = [name for name in recipes(folder) if not is_first_format(folder, name)]
+    names = [name for name in recipes(folder) if not needs_convert(folder, name)]
     return load(folder, library, {name: start(folder, name) for name in names})
 
 
@@ -66,7 +66,7 @@ def test_released_state_loads_whole_and_continues(folder, name):
         gx.convert(untyped(folder, library)[name]["state"], tx, params)
         for library in [*LIBRARIES, "pickle"]
     ]
-    if not is_first_format(folder, name):
+    if not needs_convert(folder, name):
         states += [restored(folder, library)[name]["state"] for library in [*LIBRARIES, "pickle"]]
         assert_same(serialization.to_state_dict(states[0]), saved["state"])
     for state in states[1:]:

@@ -165,7 +165,6 @@ def mixing(update):
         gx.muon(0.1),
         gx.adafactor(),
         gx.offload(gx.adam()),
-        gx.scale_by_path({"*": np.ones(40)}),
         gx.chain(optax.scale(2.0), gx.sgd(0.1)),
         optax.chain(gx.sgd(0.1), optax.scale_by_schedule(lambda _: 0.5)),
         optax.chain(optax.clip(1.0), gx.sgd(0.1)),
@@ -181,6 +180,17 @@ def mixing(update):
 def test_what_would_be_wrong_or_dense_is_refused(tx):
     with pytest.raises((TypeError, ValueError), match="Rows"):
         step(tx, jnp.asarray(TABLE), tx.init(TABLE), gx.Rows(IDS[0], VALUES[0]))
+
+
+@pytest.mark.parametrize(
+    "first", [gx.scale_by_path({"*": np.arange(40.0)}), gx.gradient_noise(1.0, key=0)], ids=repr
+)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_rows_get_the_factors_noise_and_rounding_of_the_whole_table(first, dtype):
+    tx, table = gx.chain(first, gx.sgd(0.01)), jnp.asarray(TABLE + 9, dtype)
+    rows = gx.Rows([7, 3, 30], VALUES[0, :3])
+    sparse, dense = (step(tx, table, tx.init(table), x)[0] for x in (rows, 0.0 * TABLE + rows))
+    assert_close(np.float32(sparse[rows.indices]), np.float32(dense[rows.indices]))
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (400,)])
