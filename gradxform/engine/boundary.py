@@ -8,13 +8,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from gradxform.engine.chain import Chain
 from gradxform.engine.context import Context, Gate, LrScale
 from gradxform.engine.foreign import OptaxState
-from gradxform.engine.order import check_order
+from gradxform.engine.order import check_order, count, stepped
 from gradxform.engine.plan import Plan
 from gradxform.engine.runner import Runner
 from gradxform.engine.stage import Stage
-from gradxform.engine.state import State
+from gradxform.engine.state import State, is_for_half
 from gradxform.numerics import random, rows
 from gradxform.numerics.sharding import gathered, sharded_like
 from gradxform.numerics.windows import RowWindow, Window
@@ -25,12 +26,20 @@ from gradxform.trees.checks import check_gradients, float_leaves
 from gradxform.trees.paths import FlatTree, PyTree, describe, find, is_hole, only
 from gradxform.trees.rows import Rows
 
+NEEDS_PARAMS = (
+    "Small steps vanish in half precision unless they are rounded against the parameters, so pass "
+    "those too: `update(grads, state, params)`. If you keep a float32 copy of the parameters, give "
+    "that copy to `init` and `update`."
+)
+
 
 def init(stage: Stage, params: PyTree) -> Any:
     """The first state of `stage` for any tree of parameters."""
     plan = Plan.of(stage, FlatTree.of(as_arrays(params)))
     with jax.numpy_dtype_promotion("standard"):
-        check_order(plan.routes.values())
+        # An optax transformation by itself has no order to check, and so needs no trial.
+        if any(part.units or isinstance(part.stage, Chain) for part, _ in plan.walk()):
+            check_order(plan.routes.values())
         return plan.init()
 
 
@@ -59,8 +68,9 @@ def update(
     state: Any,
     params: PyTree,
     runner: Runner | None = None,
+    unfinished: frozenset[str] = frozenset(),
 ) -> tuple[PyTree, Any]:
-    """One update of trees of arrays."""
+    """One update of trees of arrays. A later transform will round the `unfinished` leaves."""
     if any(find(params, State)) and not any(find(state, State)):
         raise TypeError(
             "`params` holds optimizer state. The order is `update(grads, state, params)`."
@@ -72,12 +82,8 @@ def update(
         raise ValueError("`Rows` need their table: call `update(grads, state, params)`.")
     check_gradients(given, flat, "gradient")
     plan, floats = Plan.of(stage, flat), only(float_leaves(given), float_leaves(flat))
-    if params is None and plan.rounded:
-        raise ValueError(
-            f"The gradient of {describe(path := min(plan.rounded))} is {floats[path].dtype}. Small "
-            "steps vanish in half precision unless they are rounded against the parameters, so "
-            "pass those too: `update(grads, state, params)`."
-        )
+    rounded = plan.rounded - unfinished
+    _check_rounding(plan, state, params is not None, unfinished)
 
     with jax.numpy_dtype_promotion("standard"):
         # Stages see only what a replica works on: a table's batch of rows, or its share of a leaf.
@@ -96,7 +102,7 @@ def update(
         context = Context(None if params is None else own, gate, scale, extras, runner)
         updates, new_state = plan.update(grads, state, context)
         updates = scale.apply(updates, context)
-        seed = random.step_seed(stage.calls(state)) if plan.rounded else None
+        seed = random.step_seed(stage.calls(state)) if rounded else None
 
         def result(path: str, param: jax.Array) -> Any:
             dtype = jnp.promote_types(param.dtype, floats.get(path, param).dtype)
@@ -104,7 +110,7 @@ def update(
                 is_rows = path in sparse
                 zeros = jnp.zeros_like(sparse[path].values[:0] if is_rows else param, dtype)
                 return Rows((), zeros) if is_rows else sharded_like(zeros, param)
-            seeds = (seed, random.name_seed(path)) if path in plan.rounded else None
+            seeds = (seed, random.name_seed(path)) if path in rounded else None
             like = own[path] if path in windows else param
             arrays = updates[path], own[path], grads.get(path), like
             scalars = (
@@ -118,6 +124,23 @@ def update(
         results = {path: result(path, x) for path, x in flat.leaves.items() if not is_hole(x)}
     chex.assert_trees_all_equal_shapes_and_dtypes(_own_types(new_state), _own_types(state))
     return flat.build(results), new_state
+
+
+def _check_rounding(plan: Plan, state: Any, has_params: bool, unfinished: frozenset[str]) -> None:
+    """Refuse a call whose half-precision steps could not be rounded."""
+    if not has_params and (paths := sorted(plan.rounded - unfinished)):
+        dtype = plan.leaves[paths[0]].dtype
+        raise ValueError(f"The gradient of {describe(paths[0])} is {dtype}. {NEEDS_PARAMS}")
+    if not has_params and is_for_half(state) and stepped(plan.routes) - unfinished:
+        raise ValueError(f"`init` was given half-precision parameters. {NEEDS_PARAMS}")
+    for path in sorted(plan.half - plan.rounded - unfinished):
+        if count(plan.routes[path], "undeclared"):
+            raise ValueError(
+                f"A rule of your own makes the result for {describe(path)}. If that is a step, it "
+                "must be rounded, or small steps vanish in half precision. Return the direction "
+                "and end with `gx.scale_by_learning_rate`, or give the rule a `role`: 'scale' if "
+                "it returns a step, 'direction' or 'filter' if an optimizer follows."
+            )
 
 
 def _enter(window: Window | None, arrays: Any, stored: None, scalars: Any) -> tuple[Any, None]:

@@ -58,7 +58,7 @@ def join(stages: Iterable[Stage]) -> Stage:
                 joined.append(part)
     whole = Chain(tuple(joined)) if len(joined) > 1 else joined[0] if joined else Pipeline.of()
     plan = Plan.for_any_tree(whole)
-    check_order(plan.routes.values(), is_probed=False)
+    check_order(plan.routes.values(), is_complete=False)
     end = max((i for i, stage in enumerate(joined) if not only_records(stage)), default=0)
     earlier = [inside for part in plan.inside[:end] for inside, _ in part.walk()]
     if any(role == "weights" for part in earlier for role, _, _ in part.stage.roles(part)):

@@ -10,3 +10,10 @@ class OptaxState(NamedTuple):
 
     steps: jax.Array
     inner: Any
+
+
+class HalfOptaxState(OptaxState):
+    """The same for parameters in half precision: see `State.for_half`."""
+
+    __slots__ = ()
+    for_half = True

@@ -73,7 +73,7 @@ class Pipeline(Stage):
             for field in fields:
                 stored = {p: fill(x, field.name) for p, x in units.items() if field.name in x.slots}
                 values |= field.build(stored, units, plan)
-        return make_state({name: values[name] for name in self.state_fields()})
+        return make_state({name: values[name] for name in self.state_fields()}, bool(plan.half))
 
     def update(self, plan: Plan, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         # optax's stateless transforms accept any state, and programs rely on that.

@@ -100,10 +100,13 @@ class Plan:
         return found
 
     @functools.cached_property
+    def half(self) -> set[str]:
+        return {path for path, leaf in self.leaves.items() if is_half(leaf)}
+
+    @functools.cached_property
     def rounded(self) -> set[str]:
         """The half-precision leaves whose result is a step, which is rounded stochastically."""
-        half = {path for path, leaf in self.leaves.items() if is_half(leaf)}
-        return half and half & order.stepped(self.routes)
+        return self.half and self.half & order.stepped(self.routes)
 
     @functools.cached_property
     def sharded(self) -> dict[str, Storage]:

@@ -13,7 +13,7 @@ from gradxform.engine.rule import Leaf, Role, Rule
 from gradxform.storage.policy import Storage
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import Leaves
-from gradxform.trees.settings import Settings
+from gradxform.trees.settings import Settings, is_users
 
 
 class Stage(Settings):
@@ -52,8 +52,11 @@ class Stage(Settings):
     def roles(self, plan: Plan) -> Iterable[tuple[Role, str, Collection[str]]]:
         """What this stage itself does, in order: each role, its name, and its leaves."""
         for (rule, _), units in zip(self.own_rules(), plan.units, strict=True):
-            if role := rule.role or ("direction" if rule.slots else None):
-                yield role, vars(rule)["name"] if role == "record" else type(rule).__name__, units
+            usual: Role = "direction" if rule.slots else "filter"
+            role = rule.role or ("undeclared" if is_users(rule) else usual)
+            yield role, vars(rule)["name"] if role == "record" else type(rule).__name__, units
+        if self.holds_gradients:
+            yield "filter", type(self).__name__, plan.leaves
 
     def frozen(self, plan: Plan) -> dict[str, float]:
         """The leaves that this stage freezes, each with its number of real steps, or infinity."""

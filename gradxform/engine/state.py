@@ -3,7 +3,9 @@
 import collections
 import copyreg
 import functools
-from typing import Any
+from typing import Any, ClassVar
+
+import jax
 
 
 class State(tuple[Any, ...]):
@@ -13,14 +15,26 @@ class State(tuple[Any, ...]):
     _fields: tuple[str, ...]
     count: Any
     last_learning_rate: Any
+    # Whether `init` saw half-precision parameters. A call of `update` with float32 gradients and no
+    # parameters cannot tell that otherwise. As part of the type, it is not in a checkpoint.
+    for_half: ClassVar[bool]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_state, (dict(zip(self._fields, self, strict=True)),)
+        return make_state, (dict(zip(self._fields, self, strict=True)), self.for_half)
 
 
-def make_state(fields: dict[str, Any]) -> State:
-    """A state with these fields. States with the same field names have the same type."""
-    return _state_type(tuple(fields))(**fields)
+def make_state(fields: dict[str, Any], for_half: bool = False) -> State:
+    """A state with these fields. Its type depends only on their names and on `for_half`."""
+    return _state_type(tuple(fields), for_half)(**fields)
+
+
+def is_for_half(state: Any) -> bool:
+    """Whether any part of a state was made for parameters in half precision."""
+
+    def is_marked(node: Any) -> bool:
+        return getattr(type(node), "for_half", False)
+
+    return any(map(is_marked, jax.tree.leaves(state, is_marked)))
 
 
 def is_optimizer_state(node: Any) -> bool:
@@ -32,13 +46,19 @@ class _StateType(type):
     """A state's class has no name to import, so it pickles as its fields, as a treedef needs."""
 
 
+def _state_type(names: tuple[str, ...], for_half: bool = False) -> type:
+    """Released pickles pass no `for_half`, and must get the same class as a call that does."""
+    return _new_state_type(names, for_half)
+
+
 @functools.cache
-def _state_type(names: tuple[str, ...]) -> type:
-    return _StateType("State", (collections.namedtuple("State", names), State), {"__slots__": ()})
+def _new_state_type(names: tuple[str, ...], for_half: bool) -> type:
+    bases = collections.namedtuple("State", names), State
+    return _StateType("State", bases, {"__slots__": (), "for_half": for_half})
 
 
 def _reduce_type(cls: Any) -> Any:
-    return _state_type, (cls._fields,)
+    return _state_type, (cls._fields, cls.for_half)
 
 
 copyreg.pickle(_StateType, _reduce_type)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from gradxform.engine.context import Context, Gate
-from gradxform.engine.foreign import OptaxState
+from gradxform.engine.foreign import HalfOptaxState, OptaxState
+from gradxform.engine.order import OPTAX
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Role
 from gradxform.engine.stage import Stage
 from gradxform.engine.state import is_optimizer_state
-from gradxform.interop.trial import Probe
+from gradxform.interop.trial import Trial
 from gradxform.numerics.dtypes import is_float, widen
 from gradxform.numerics.sharding import (
     explicit_sharding,
@@ -48,20 +49,17 @@ class OptaxStage(Stage):
     """An optax transformation. It sees the user's tree in at least float32, with `None` holes."""
 
     tx: Any
-    probe: Probe
+    trial: Trial
     storage: Storage
     holds_gradients = True  # it may be `optax.MultiSteps`
 
     @classmethod
     def of(cls, tx: Any) -> "OptaxStage":
-        return cls(optax.with_extra_args_support(tx), Probe(tx), Storage())
+        return cls(optax.with_extra_args_support(tx), Trial(tx), Storage())
 
     def roles(self, plan: Plan) -> Iterator[tuple[Role, str, Collection[str]]]:
-        roles: dict[str, Any] = dict.fromkeys(plan.leaves, "unknown")
-        if plan.flat.leaves:
-            roles = self.probe.roles(set(plan.leaves), plan.flat)
-        for role in set(roles.values()) - {None}:
-            yield role, "An optax transformation", {p for p in roles if roles[p] == role}
+        for path, roles in self.trial.roles(plan).items():
+            yield from ((role, OPTAX, [path]) for role in roles)
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, OptaxState._fields)
@@ -77,7 +75,8 @@ class OptaxStage(Stage):
             raise TypeError(CANNOT_DELAY)
         if self.storage.bits < 32 and any(map(jnp.ndim, _slot_leaves(state, flat).values())):
             raise TypeError(CANNOT_COMPRESS)
-        return OptaxState(plan.zero(), self.place(state, plan))
+        kind = HalfOptaxState if plan.half else OptaxState
+        return kind(plan.zero(), self.place(state, plan))
 
     def place(self, state: Any, plan: Plan) -> Any:
         """Shard a new state like the parameters, as a jitted `init` of optax's does not."""
@@ -152,7 +151,7 @@ class OptaxStage(Stage):
         inner = _map_slots(lambda x: self.storage.send(self.storage.share(x)), inner, flat)
         if self.storage.axis:
             inner = jax.tree.unflatten(jax.tree.structure(state.inner), jax.tree.leaves(inner))
-        return updates, OptaxState(steps, inner)
+        return updates, state._replace(steps=steps, inner=inner)
 
 
 def _real_steps(calls: jax.Array, state: Any) -> jax.Array:

@@ -1,41 +1,37 @@
-"""Stages dressed as optax transformations, and back."""
+"""Giving a stage optax's `(init, update)` interface, and finding the stage behind one."""
 
 import dataclasses
 import difflib
 import functools
 import inspect
 import re
-import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from gradxform.engine import boundary
-from gradxform.engine.order import stepped
 from gradxform.engine.pipeline import Pipeline
-from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Rule
 from gradxform.engine.stage import Stage
-from gradxform.interop.call_stack import Surroundings, check_place, surroundings
+from gradxform.interop.call_stack import scheduled_values, surroundings
+from gradxform.interop.neighbours import check_place
 from gradxform.interop.optax_stage import OptaxStage
-from gradxform.interop.trial import Probe
 from gradxform.numerics.arguments import check_number
-from gradxform.numerics.dtypes import is_array, is_half
 from gradxform.numerics.xla import is_tracing
-from gradxform.trees.arrays import as_arrays
-from gradxform.trees.checks import float_leaves
-from gradxform.trees.paths import FlatTree, PyTree, find, only
-from gradxform.trees.settings import holds_functions, is_users
+from gradxform.trees.paths import PyTree, find, only
+from gradxform.trees.settings import holds_functions
 
 P = ParamSpec("P")
 
 # What a wrapper or `chain` accepts: a gradxform or optax transformation, or a rule.
 Transform: TypeAlias = optax.GradientTransformation | optax.MultiSteps | Rule
 
-_shared_update = jax.jit(boundary.update)  # numbers are data, so one program serves all rates
+# Hyperparameters are data, so one compiled program serves every learning rate.
+_shared_update = jax.jit(boundary.update, static_argnames="unfinished")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +60,12 @@ class Init(_Method):
     """`init(params)`: the state before the first update."""
 
     def __call__(self, params: PyTree) -> Any:
+        for name, value in scheduled_values().items():
+            if isinstance(value, bool | np.bool_):  # a mask function was called on the step count
+                raise TypeError(
+                    f"`optax.inject_hyperparams` took the function `{name}` for a schedule. Give "
+                    f"it `static_args='{name}'`."
+                )
         return boundary.init(self.stage, params)
 
 
@@ -79,7 +81,7 @@ class Update(_Method):
         state: Any,
         params: PyTree = None,
         *,
-        lr_scale: Any = None,
+        lr_scale: ArrayLike | None = None,
         **extras: Any,
     ) -> tuple[PyTree, Any]:
         around = surroundings()
@@ -88,59 +90,29 @@ class Update(_Method):
         for name, value in ("lr_scale", lr_scale), ("weight", extras.get("weight")):
             if value is not None:
                 check_number(name, value, "[0, inf)")
-        if around.matters or self._may_hide_a_rate:
-            self._check_place(around, updates if params is None else params, lr_scale is not None)
+        unfinished = check_place(self.stage, around, updates, state, params, lr_scale is not None)
         extras = extras if self._has_foreign else only(extras, {"weight"})
-        run = functools.partial(self._runner(around), lr_scale, extras)
+        runner = self._runner(is_rebuilt="inject_hyperparams" in around.wrappers)
+        run = functools.partial(runner, lr_scale, extras, unfinished=unfinished)
         return boundary.with_any_leaves(run, updates, state, params)
 
-    def _runner(self, around: Surroundings) -> Callable[..., Any]:
+    def _runner(self, is_rebuilt: bool) -> Callable[..., Any]:
         """A shared jit would keep users' functions alive, and never trace them again."""
         if not self._has_functions:
             return functools.partial(_shared_update, self.stage)
         # optax transforms may take functions as keywords, and `inject_hyperparams` makes a new
         # optimizer at each step.
-        if is_tracing() or self._has_foreign or around.injections is not None:
+        if is_tracing() or self._has_foreign or is_rebuilt:
             return functools.partial(boundary.update, self.stage)
         return self._own_update
 
-    def _check_place(self, around: Surroundings, params: PyTree, has_lr_scale: bool) -> None:
-        """Check each place once, so that an eager step does not pay for it."""
-        # `inject_hyperparams` makes a new optimizer at each step, so only the first is checked.
-        is_rebuilt = around.injections is not None and not is_tracing()
-        if is_rebuilt and not has_lr_scale and np.any(around.injections):
-            return
-        leaves, structure = jax.tree.flatten(params)
-        dtypes = tuple(getattr(leaf, "dtype", None) for leaf in leaves)
-        neighbours = tuple(
-            weakref.ref(n.update) for n in around.before + around.after + around.beside
-        )
-        place = around.wrappers, neighbours, len(around.after), around.widens
-        key = place, has_lr_scale, structure, dtypes
-        if key not in self._checked:
-            flat = FlatTree.of(as_arrays(params))
-            check_place(self.stage, around, flat, has_lr_scale)
-            if self._may_hide_a_rate:
-                _refuse_hidden_rate(self.stage, flat)
-            self._checked.add(key)
-
-    @functools.cached_property
-    def _may_hide_a_rate(self) -> bool:
-        """Whether this holds a user's rule, and no learning rate that the engine knows of."""
-        rules = list(find(self.stage, Rule))
-        return any(map(is_users, rules)) and all(rule.role != "learning_rate" for rule in rules)
-
     @functools.cached_property
     def _own_update(self) -> Callable[..., Any]:
-        return jax.jit(functools.partial(boundary.update, self.stage))
+        return jax.jit(functools.partial(boundary.update, self.stage), static_argnames="unfinished")
 
     @functools.cached_property
     def _has_foreign(self) -> bool:
         return any(find(self.stage, OptaxStage))
-
-    @functools.cached_property
-    def _checked(self) -> set[Any]:
-        return set()
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -157,7 +129,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return f"{name}({', '.join(parts)})"
 
 
-def transformation(factory: Callable[P, Any]) -> Callable[P, Transformation]:
+def transformation(factory: Callable[P, Transform | Stage]) -> Callable[P, Transformation]:
     """Make a public factory out of a function that returns a rule or a stage."""
     signature = inspect.signature(factory)
 
@@ -165,15 +137,15 @@ def transformation(factory: Callable[P, Any]) -> Callable[P, Transformation]:
     def make(*args: P.args, **kwargs: P.kwargs) -> Transformation:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        _refuse_injected_masks(bound.arguments)
         stage = as_stage(factory(*args, **kwargs))
         return Transformation(Init(stage), Update(stage, (factory.__name__, bound.arguments)))
 
     make.__signature__ = signature.replace(return_annotation=Transformation)  # type: ignore[attr-defined]
+    make.__annotations__ = factory.__annotations__ | {"return": Transformation}
     return make
 
 
-def as_stage(tx: Any) -> Stage:
+def as_stage(tx: Transform | Stage) -> Stage:
     """The stage behind a rule, a gradxform transform or an optax one."""
     if isinstance(tx, Stage):
         return tx
@@ -189,19 +161,6 @@ def as_stage(tx: Any) -> Stage:
     return update.stage if ours else OptaxStage.of(tx)
 
 
-def _refuse_hidden_rate(stage: Stage, flat: FlatTree) -> None:
-    """A rule that goes downhill by itself makes a step that the engine would not round."""
-    half = {path for path, leaf in float_leaves(flat).items() if is_half(leaf)}
-    if not half or not (half := half - stepped(Plan.of(stage, flat).routes)):
-        return
-    probe = Probe(Transformation(Init(stage), functools.partial(boundary.update, stage, None, {})))
-    if "learning_rate" in only(probe.roles(set(flat.leaves), flat), half).values():
-        raise ValueError(
-            "A rule applies a learning rate itself, so its small steps would vanish in half "
-            "precision. Return the direction, and end with `gx.scale_by_learning_rate`."
-        )
-
-
 def _refuse_typos(keywords: dict[str, Any]) -> None:
     for name in keywords.keys() - {"weight"}:
         if re.match("(loss|grad).*scal", name):
@@ -211,21 +170,3 @@ def _refuse_typos(keywords: dict[str, Any]) -> None:
             )
         if near := difflib.get_close_matches(name, ["params", "lr_scale", "weight"], 1, 0.75):
             raise TypeError(f"`update` has no keyword `{name}`. Did you mean `{near[0]}`?")
-
-
-def _refuse_injected_masks(arguments: dict[str, Any]) -> None:
-    """`inject_hyperparams` takes a mask function for a schedule, and calls it on the step count."""
-    for name in arguments.keys() & {
-        "mask",
-        "weight_decay_mask",
-        "matrices",
-        "pattern",
-        "except_for",
-    }:
-        mask = arguments[name]
-        is_flag = isinstance(mask, bool) or (is_array(mask) and np.ndim(mask) == 0)
-        if is_flag and any(mask is value for value in surroundings().scheduled):
-            raise TypeError(
-                f"`optax.inject_hyperparams` took the function `{name}` for a schedule. Give it "
-                f"`static_args='{name}'`."
-            )

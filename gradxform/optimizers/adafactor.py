@@ -42,6 +42,7 @@ class ScaleByFactoredRms(Rule):
         "v_col": Slot(nonnegative=True, axes=(), compress=False),
         "v": Slot(nonnegative=True),
     }
+    role = "normalizer"
 
     def specialize(self, leaf: Leaf) -> Self:
         """A leaf is factored along its longest axis and the next, if both are long enough."""

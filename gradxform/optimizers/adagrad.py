@@ -27,6 +27,7 @@ class ScaleByAdagrad(Rule):
     eps_in_sqrt: bool
     reach: ClassVar[Reach] = "element"
     monotone = True
+    role = "normalizer"
 
     @property
     def slots(self) -> dict[str, Slot]:

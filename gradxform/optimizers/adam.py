@@ -33,6 +33,7 @@ class ScaleByAdam(Rule):
     eps_root: Scalar | None = None
     mu_dtype: Any = None
     reach = "element"
+    role = "normalizer"
     monotone = True
 
     @property

@@ -30,6 +30,7 @@ class ScaleByLion(Rule):
     smooth_beta: Positive
     reach = "element"
     monotone = True
+    role = "normalizer"
 
     @property
     def slots(self) -> dict[str, Slot]:

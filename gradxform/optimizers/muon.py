@@ -54,6 +54,7 @@ class Orthogonalize(Rule):
     rms: Positive = 0.2
     reach = "matrix"
     stacked = True
+    role = "normalizer"
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         return self.rms * math.sqrt(max(grad.shape[-2:])) * orthogonalize(grad, self.eps)

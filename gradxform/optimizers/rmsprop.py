@@ -33,6 +33,7 @@ class ScaleByRms(Rule):
     bias_correction: bool
     reach = "element"
     monotone = True
+    role = "normalizer"
 
     @property
     def slots(self) -> dict[str, Slot]:

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradxform.engine.rule import Gradients, Leaf, Rule, Slots, Step
+from gradxform.engine.rule import Gradients, Leaf, Role, Rule, Slots, Step
 from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Rate,
@@ -31,11 +32,23 @@ class Scale(Rule):
         return self.factor * grad
 
 
+class ScaleLeaves(Scale):
+    """Multiply some leaves by a factor, to give them a learning rate of their own."""
+
+    @property
+    def role(self) -> Role:  # type: ignore[override]
+        return _role_of(self.factor)
+
+
 class ScaleLayers(Rule):
     """Multiply each of a stack of layers by its own factor."""
 
     factors: Array
     reach = "row"
+
+    @property
+    def role(self) -> Role:  # type: ignore[override]
+        return _role_of(self.factors)
 
     def specialize(self, leaf: Leaf) -> Self:
         if self.factors.shape != leaf.shape[:1]:
@@ -48,6 +61,12 @@ class ScaleLayers(Rule):
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         factors = step.part_of(self.factors).astype(grad.dtype)
         return jnp.expand_dims(factors, range(1, grad.ndim)) * grad
+
+
+def _role_of(factor: Any) -> Role:
+    """Before a normalizer, a factor has an effect only if it is zero or changes over time."""
+    is_constant = not (callable(factor) or isinstance(factor, jax.core.Tracer))
+    return "leaf_rate" if is_constant and not np.isin(factor, (0, 1)).all() else "scale"
 
 
 class ScaleByLearningRate(Rule):
@@ -87,7 +106,8 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Any:
     """Multiply each leaf by the factor of the first pattern that matches it, if any does.
 
     A factor is a number, a schedule, or a vector that runs along the leaf's first axis, for scanned
-    layers. For layer-wise learning rates, put this after the optimizer.
+    layers. For layer-wise learning rates, put this after the optimizer. Directly before one
+    such as Adam, which undoes any scale, a constant factor other than 0 or 1 is an error.
 
     >>> tx = gx.chain(gx.sgd(1.0), gx.scale_by_path({"layers": [0.25, 0.5]}))
     >>> ones = {"head": 1.0, "layers": jnp.ones(2)}
@@ -102,7 +122,9 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Any:
             for each in factor:
                 check_number("factor", each, "[0, inf)")
         rules.append(
-            ScaleLayers(jnp.asarray(factor), mask=mask) if is_vector else Scale(factor, mask=mask)
+            ScaleLayers(jnp.asarray(factor), mask=mask)
+            if is_vector
+            else ScaleLeaves(factor, mask=mask)
         )
     return chain(*rules)
 

@@ -58,6 +58,7 @@ class InEigenbases(Rule):
     max_factor_size: int | None
     reach = "matrix"
     stacked = True
+    role = "normalizer"
 
     def rotates(self, length: int, other: int) -> bool:
         """Whether an axis gets a square factor and a basis, given the length of the other axis.

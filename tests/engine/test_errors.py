@@ -1,5 +1,6 @@
 """Bad input gets an error that names the cause."""
 
+import chex
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -135,3 +136,15 @@ def test_freezing_a_leaf_of_another_group():
 def test_a_slots_axes_are_a_tuple():
     with pytest.raises(TypeError, match="must be a tuple"):
         gx.Slot(axes=0)
+
+
+def test_shapes_are_checked_with_chex_turned_off():
+    tx, params = gx.sgd(0.3), jnp.ones((3, 1))
+    chex.disable_asserts()
+    try:
+        with pytest.raises(ValueError, match="shape"):
+            tx.update(jnp.ones(3), tx.init(params), params)
+        with pytest.raises(ValueError, match="shape"):
+            gx.apply_updates(params, jnp.ones(3))
+    finally:
+        chex.enable_asserts()

@@ -37,3 +37,11 @@ def test_an_nnx_filter_gets_advice_that_works():
     tx = gx.chain(gx.weight_decay(0.5, mask), gx.sgd(1.0))
     nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.grad(lambda _: 0.0)(model))
     assert_close((model.kernel[...], model.lora.lora_a[...]), (kernel, adapter / 2))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "frozen"), [("w[0]", "w[0]"), ("*[0]", "w[0]"), ("w[01]", "w0")]
+)
+def test_brackets_in_a_path(pattern, frozen):
+    tx, ones = gx.freeze(gx.sgd(1.0), pattern), {"w[0]": 1.0, "w0": 1.0}
+    assert tx.update(ones, tx.init(ones))[0] == {"w[0]": -1, "w0": -1} | {frozen: 0}
