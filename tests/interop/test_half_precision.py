@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import gradxform as gx
+from gradxform.engine.state import make_state
 from tests.interop.support import A, B, at_most, larger_than
 from tests.support import assert_close, assert_same, scan
 
@@ -130,3 +131,15 @@ def test_flatten_may_not_hide_half_precision():
     assert 1.5 - np.float64(new["a"]).mean() == pytest.approx(1e-3, rel=0.15)
     clip = optax.flatten(gx.clip_by_global_norm(100.0))
     assert_close(clip.update(grads, clip.init(params))[0]["b"], np.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_state_pickled_by_an_earlier_release_has_the_structure_of_a_fresh_one(dtype):
+    tx, params = gx.adam(LR), jnp.ones(2, dtype)
+    fresh = tx.init(params)
+    released = make_state(fresh._asdict())  # the call that those pickles hold
+    shardings = jax.tree.map(lambda x: x.sharding, fresh)
+    assert_same(jax.device_put(released, shardings), fresh)
+    update = jax.jit(lambda state: tx.update(params, state, params)[1], out_shardings=shardings)
+    assert_same(update(released), update(fresh))
+    assert scan(tx, params, jnp.ones((2, 2), dtype), released)[1].count == 2
