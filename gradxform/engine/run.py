@@ -81,7 +81,9 @@ class Run:
             current = rule._at(self.count)
             seed = random.step_seed(self.count, vars(rule)["key"]) if "key" in vars(rule) else None
             shared = prepared(0, False)[1].shared
-            keys = {p: (x.leaf.first_call, p in self.runner.rows) for p, x in units.items()}
+            # If a kernel or its bias has `Rows`, both get the substitute rule.
+            on_rows = {p for p, x in units.items() if self.runner.rows.keys() & _together(x)}
+            keys = {p: (x.leaf.first_call, p in on_rows) for p, x in units.items()}
             steps = {path: prepared(*key) for path, key in keys.items()}
         stacked = {}
         for path, (own, step) in steps.items():
