@@ -114,6 +114,14 @@ class Soap(InEigenbases):
     """
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        g, ahead, weights = self.advance(grad, slots, step)
+        direction = rotate_back(unit_rms(ahead * weights, self.eps), slots)
+        # Gradients below `eps` leave the momentum far below 1, and `unit_rms` would undo that.
+        fade = jnp.minimum(100 * jnp.abs(ahead).max((-2, -1), keepdims=True), 1)
+        return 0.2 * fade.astype(g.dtype) * direction  # the size of an AdamW step
+
+    def advance(self, grad: Array, slots: Slots, step: Step) -> tuple[Array, Array, Array]:
+        """Update the slots. Return the gradient, its momentum and the preconditioner, rotated."""
         # Refreshing first lets XLA update the factors in place, in the kernel that stores them.
         self.refresh(slots, (step.count - 1) % self.refresh_every == 0, _sorted_power_iteration)
         g = rotate(unit_rms(grad, self.eps), slots)
@@ -122,10 +130,7 @@ class Soap(InEigenbases):
         slots["rotated_mu"] = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
         ahead = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
         rows, columns = _eigenvalues(slots, g.dtype)
-        direction = rotate_back(unit_rms(ahead * rows**-POWER * columns**-POWER, self.eps), slots)
-        # Gradients below `eps` leave the momentum far below 1, and `unit_rms` would undo that.
-        fade = jnp.minimum(100 * jnp.abs(ahead).max((-2, -1), keepdims=True), 1)
-        return 0.2 * fade.astype(g.dtype) * direction  # the size of an AdamW step
+        return g, ahead, rows**-POWER * columns**-POWER
 
 
 class PaperSoap(InEigenbases):
