@@ -8,9 +8,11 @@ from gradxform.optimizers.adadelta import adadelta, scale_by_adadelta
 from gradxform.optimizers.adafactor import adafactor, scale_by_adafactor
 from gradxform.optimizers.adagrad import adagrad, scale_by_adagrad
 from gradxform.optimizers.adam import adam, adamw, scale_by_adam
+from gradxform.optimizers.auto import auto
 from gradxform.optimizers.lion import lion, scale_by_lion
 from gradxform.optimizers.muon import muon, muon_matrices, scale_by_muon
 from gradxform.optimizers.norms import clip_by_global_norm, record_norm
+from gradxform.optimizers.param_size import scale_by_param_size
 from gradxform.optimizers.regularizers import gradient_noise, l1_penalty, weight_decay
 from gradxform.optimizers.rmsprop import rmsprop, scale_by_rms
 from gradxform.optimizers.scaling import scale_by_learning_rate, scale_by_path
@@ -45,6 +47,7 @@ __all__ = [
     "adam",
     "adamw",
     "apply_updates",
+    "auto",
     "average",
     "chain",
     "clip_by_global_norm",
@@ -77,6 +80,7 @@ __all__ = [
     "scale_by_lion",
     "scale_by_momentum",
     "scale_by_muon",
+    "scale_by_param_size",
     "scale_by_path",
     "scale_by_rms",
     "scale_by_soap",

@@ -1,0 +1,253 @@
+"""`auto`: an optimizer with no learning rate. Each step is a share of the weights that it moves.
+
+A leaf's shape picks its direction, whose RMS is about 1 while its gradients are mostly noise.
+"""
+
+import dataclasses
+from typing import Any, Literal, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradxform.engine.rule import Gradients, Leaf, Rule, Slots, Step
+from gradxform.interop.transformation import transformation
+from gradxform.matrices.choice import AxesLike, Matrices
+from gradxform.matrices.kinds import LeafKind
+from gradxform.matrices.matrix import Matrix
+from gradxform.numerics.arguments import (
+    Rate,
+    Scalar,
+    ScalarOrSchedule,
+    check_annotated,
+    check_number,
+)
+from gradxform.numerics.elementwise import abs_sq, nonzero
+from gradxform.numerics.linalg import unit_rms
+from gradxform.optimizers.adam import ScaleByAdam
+from gradxform.optimizers.muon import Orthogonalize
+from gradxform.optimizers.param_size import (
+    FIRST_SIZE,
+    ScaleByParamSize,
+    Sizing,
+    is_table,
+    kind_of,
+)
+from gradxform.optimizers.regularizers import decayed
+from gradxform.optimizers.scaling import Scale, ScaleByLearningRate
+from gradxform.optimizers.sgd import ScaleByMomentum
+from gradxform.optimizers.soap import Soap, rotate_back
+from gradxform.storage.slot import Slot
+from gradxform.trees.masks import MaskLike
+from gradxform.trees.paths import FlatTree
+from gradxform.wrappers.chain import chain
+
+Method = Literal["soap", "muon", "adam"]
+
+# Chosen by `benchmarks/race`, without its held-out workloads.
+MOMENTUM = 0.9
+WARM_UP = 0.1  # the share of a run over which the steps grow
+NOISE = 0.27  # the RMS of Nesterov momentum over that of gradients that are pure noise
+PRETRAINED = 0.01  # a pretrained leaf's step over a fresh one's
+SOAP_WIDTH = 256  # SOAP takes a matrix whose shorter side is at most this long
+
+# It only prevents division by zero, so that the scale of the loss does not matter. Much smaller
+# gradients could not be squared in float32.
+EPS = 1e-16
+
+_PER_MATRIX = FIRST_SIZE.replace(axes=(...,))
+
+
+def method_for(shape: tuple[int, ...], kind: LeafKind) -> Method:
+    """SOAP where its factors are cheap, Muon for larger hidden matrices, and Adam for the rest."""
+    if kind.matrix is None:
+        return "adam"
+    _, rows, columns = kind.matrix.shape(shape)
+    if is_table(shape, kind) and rows > max(64, 4 * columns):
+        return "adam"  # Most rows of a long table are seldom seen, and need a longer memory.
+    if min(rows, columns) <= SOAP_WIDTH:
+        return "soap"
+    return "muon" if kind.kind == "matrix" else "adam"
+
+
+@dataclasses.dataclass(frozen=True)
+class ByMethod(Matrices):
+    """The matrices that get some methods. Under SOAP, a bias is one more row of its kernel."""
+
+    methods: tuple[Method, ...] = ()
+
+    def choose(self, flat: FlatTree) -> dict[str, Matrix]:
+        chosen = {}
+        for path, kind in self.classify(flat).items():
+            method = method_for(flat.leaves[path].shape, kind)
+            if kind.matrix and method in self.methods:
+                bias = kind.bias if method == "soap" else None
+                chosen[path] = dataclasses.replace(kind.matrix, bias=bias)
+        return chosen
+
+
+class SizedSoap(Soap):
+    """SOAP's direction times the size of its matrix, which a kernel and its bias must share.
+
+    As in Adam, the momentum is divided by the gradients' RMS and not by its own. Steps therefore
+    grow while gradients agree, and shrink while they oscillate or after they stop.
+    """
+
+    kinds: Matrices | None
+    sizing: Sizing | None = None
+    longest_ratio: int = 4
+    needs_params = True
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return super().slots | {"mean_square": _PER_MATRIX, "first_size": _PER_MATRIX}
+
+    def specialize(self, leaf: Leaf) -> Self:
+        kind = kind_of(leaf, self.kinds)
+        # A convolution uses each weight at many positions, so beside it a larger factor is cheap.
+        ratio = 9 if kind.matrix and len(kind.matrix.inputs) > 2 else 4
+        return self.replace(kinds=None, sizing=Sizing.of(leaf.shape, kind), longest_ratio=ratio)
+
+    def rotates(self, length: int, other: int) -> bool:
+        without_bias = length - 1
+        return without_bias <= min(max(64, self.longest_ratio * other), 4 * SOAP_WIDTH)
+
+    def on_rows(self) -> Rule:
+        return SizedRows()
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        assert self.sizing
+        g, ahead, weights = self.advance(grad, slots, step)
+        square = abs_sq(g * weights).mean((1, 2))
+        slots["mean_square"] = self.b2 * slots["mean_square"] + (1 - self.b2) * square
+        mean_square = slots["mean_square"] / (1 - self.b2 ** (step.count + 1.0))
+        factor = lax.rsqrt(mean_square[:, None, None] + self.eps) / NOISE
+        factor *= self.sizing.size(param, (0,), slots)
+        return rotate_back(ahead * weights * factor.astype(g.dtype), slots)
+
+
+class SizedRows(Rule):
+    """What stands in for `SizedSoap` on `Rows`: each row's momentum, times that row's size."""
+
+    reach = "row"
+    needs_params = True
+    slots = {"rotated_mu": Slot()}
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        g = _unit_rows(grad)
+        slots["rotated_mu"] = MOMENTUM * slots["rotated_mu"] + (1 - MOMENTUM) * g
+        ahead = MOMENTUM * slots["rotated_mu"] + (1 - MOMENTUM) * g
+        size = Sizing.of_rows(grad.shape).size(param, (0,), {})
+        return ahead * (size / NOISE).astype(grad.dtype)
+
+
+class FadingOrthogonalize(Orthogonalize):
+    """Muon's direction, which fades once the momentum falls far below its recent peak.
+
+    Without this, a matrix whose gradients have stopped would keep taking full steps.
+    """
+
+    slots = {"peak": _PER_MATRIX}
+
+    def on_rows(self) -> Rule:
+        return UnitRows()
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        largest = jnp.abs(grad).max((1, 2))
+        slots["peak"] = jnp.maximum(0.95 * slots["peak"], largest)
+        fade = jnp.minimum(4 * largest / nonzero(slots["peak"]), 1)[:, None, None]
+        return fade.astype(grad.dtype) * super().update(grad, slots, param, step)
+
+
+class UnitRows(Rule):
+    """What stands in for Muon's direction on `Rows`."""
+
+    reach = "row"
+
+    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
+        return _unit_rows(grad)
+
+
+def _unit_rows(x: Array) -> Array:
+    return unit_rms(x.reshape(len(x), 1, -1), EPS).reshape(x.shape)
+
+
+class ScaleByRunLength(ScaleByLearningRate):
+    """Go downhill at `learning_rate / √steps`, with a linear warm-up and a linear fall to zero."""
+
+    steps: Any
+
+    def prepare(self, count: Array, grads: Gradients) -> Array:
+        steps, done = (jnp.asarray(x, float) for x in (self.steps, count))
+        rising, falling = (done + 1) / WARM_UP, (steps - done) / (1 - WARM_UP)
+        schedule = jnp.clip(jnp.minimum(rising, falling) / steps, 0, 1)
+        return self.learning_rate * schedule * lax.rsqrt(steps)
+
+
+@transformation
+def auto(
+    steps: int | Scalar,
+    *,
+    pretrained: MaskLike,
+    scale: ScalarOrSchedule = 1.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: MaskLike | None = None,
+    matrices: MaskLike | None = None,
+    axes: AxesLike | None = None,
+) -> Any:
+    """A whole optimizer for a run of `steps` real steps, with no learning rate to choose.
+
+        p -= scale * schedule(t) / √steps * (size(p) * direction + weight_decay * p)
+
+    The size is that of `scale_by_param_size`. The direction is SOAP's for a matrix with a side of
+    at most 256, Muon's for a larger hidden matrix, and Adam's for any other leaf. The schedule
+    rises over the first tenth of the run and then falls to zero, where it stays.
+
+    Args:
+        steps: The number of updates, not counting those that `accumulate` or a guard holds back.
+        pretrained: `False` for a fresh model, and `True` for a trained one or its LoRA adapters,
+            whose steps are a hundred times smaller. A mask selects the trained leaves, so that a
+            new head steps as fresh.
+        scale: Multiplies every step.
+        weight_decay: Decoupled decay, of the leaves that `mask` selects, by default all.
+        mask: See `weight_decay`.
+        matrices: Replaces the choice of leaves that get SOAP or Muon. The others get Adam.
+        axes: The input and output axes of leaves for which they cannot be told, as in `muon`.
+
+    >>> tx, params = gx.auto(200, pretrained=False), {"w": jnp.zeros(3)}
+    >>> @jax.jit
+    ... def step(params, state):
+    ...     grads = jax.grad(lambda p: jnp.sum((p["w"] - 2) ** 2))(params)
+    ...     updates, state = tx.update(grads, state, params)
+    ...     return gx.apply_updates(params, updates), state
+    >>> state = tx.init(params)
+    >>> for _ in range(200):
+    ...     params, state = step(params, state)
+    >>> params["w"].round(2)
+    Array([2., 2., 2.], dtype=float32)
+    """
+    check_number("steps", steps, "[1, inf)")
+    check_annotated("scale", scale, Rate)
+    if pretrained is None:
+        raise TypeError(
+            "`pretrained` must be False for a fresh model, True for a trained one, or a mask of "
+            "the trained leaves, but is None."
+        )
+    choice, kinds = Matrices.of(matrices, axes), Matrices.of(None, axes)
+
+    def taken_by(*methods: Method) -> ByMethod:
+        return ByMethod(choice.chosen, choice.axes, methods=methods)
+
+    soap, muon, adam = taken_by("soap"), taken_by("muon"), taken_by("soap", "muon").others()
+    direction = chain(
+        SizedSoap(MOMENTUM, 0.9, EPS, 10, None, kinds, mask=soap),
+        ScaleByMomentum(MOMENTUM, nesterov=True, mask=muon),
+        FadingOrthogonalize(EPS, rms=1.0, mask=muon),
+        ScaleByAdam(MOMENTUM, 0.99, EPS, nesterov=True, mask=adam),
+        Scale(1 / NOISE, mask=adam),
+        ScaleByParamSize(kinds, mask=soap.others()),
+    )
+    return chain(
+        decayed(direction, weight_decay, mask),
+        Scale(PRETRAINED, mask=pretrained),
+        ScaleByRunLength(scale, steps),
+    )
