@@ -18,36 +18,39 @@ def merged(indices: jax.Array, values: jax.Array, length: int) -> tuple[jax.Arra
         return indices, values
     indices = jnp.where(indices < 0, indices + length, indices)
     indices = jnp.where((indices < 0) | (indices > length), length, indices)
-    ordered, sums = lax.platform_dependent(indices, values, cpu=_scatter_sums, default=_scan_sums)
-    is_spare = jnp.append(False, ordered[1:] == ordered[:-1]) | (ordered == length)
-    return jnp.where(is_spare, length, ordered), jnp.where(_by_row(is_spare, sums), 0, sums)
+    args = indices, values, length
+    return lax.platform_dependent(*args, cpu=_merged_by_scatter, default=_merged_by_scan)
 
 
-def _scatter_sums(indices: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The sorted indices, with each row's sum at its first place among them."""
+def _merged_by_scatter(indices: jax.Array, values: jax.Array, length: Any) -> tuple[Any, Any]:
     # XLA:CPU sorts one array several times faster than the pair that `jnp.unique` would sort.
     ordered = jnp.sort(indices, stable=False)
     first = jnp.searchsorted(ordered, indices, method="scan_unrolled")
-    return ordered, jnp.zeros_like(values).at[first].add(values, mode="drop")
+    sums = jnp.zeros_like(values).at[jnp.where(indices < length, first, indices.size)]
+    return _without_repeats(ordered, length), sums.add(values, mode="drop")
 
 
-def _scan_sums(indices: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _merged_by_scan(indices: jax.Array, values: jax.Array, length: Any) -> tuple[Any, Any]:
     """The same by a segmented scan, which adds in a fixed order.
 
     A GPU's scatter adds duplicates with atomics, in any order. Replicas would then get sums that
     differ in their last bits, and their tables would drift apart.
     """
 
+    def zero_unless(flags: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(flags, range(1, x.ndim)), x, 0)
+
     def add(later: Any, earlier: Any) -> tuple[jax.Array, jax.Array]:
-        is_same = _by_row(later[0] == earlier[0], later[1])
-        return earlier[0], earlier[1] + jnp.where(is_same, later[1], 0)
+        return earlier[0], earlier[1] + zero_unless(later[0] == earlier[0], later[1])
 
     ordered, order = lax.sort_key_val(indices, jnp.arange(len(indices)))
-    return ordered, lax.associative_scan(add, (ordered, values[order]), reverse=True)[1]
+    _, sums = lax.associative_scan(add, (ordered, values[order]), reverse=True)
+    distinct = _without_repeats(ordered, length)
+    return distinct, zero_unless(distinct < length, sums)
 
 
-def _by_row(flags: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.expand_dims(flags, range(1, values.ndim))
+def _without_repeats(ordered: jax.Array, length: Any) -> jax.Array:
+    return jnp.where(jnp.append(False, ordered[1:] == ordered[:-1]), length, ordered)
 
 
 def take(table: jax.Array, indices: Any) -> jax.Array:
