@@ -5,6 +5,7 @@ call stack and the variables of optax's wrappers. It is the only use of optax's 
 none of the other transforms, and what it cannot read counts as changing the result.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
@@ -50,23 +51,23 @@ class Surroundings(NamedTuple):
 def surroundings() -> Surroundings:
     """What is around the current call of `update`. This never raises."""
     frames = list(_optax_frames())
+    if not frames:
+        return Surroundings()
     wrappers = tuple(maker for maker, _ in frames)
-    try:
-        if frames and _can_read_optax():
+    with contextlib.suppress(Exception):  # the self-test cannot foresee every change to optax
+        if _can_read_optax():
             return _read(frames)
-    except Exception:  # the self-test cannot foresee every change to optax
-        pass
     return Surroundings(wrappers, altering=wrappers, is_readable=False)
 
 
 def scheduled_values() -> dict[str, Any]:
     """What `optax.inject_hyperparams` got from the arguments that it took for schedules."""
-    return {
-        name: value
-        for _, variables in _optax_frames()
-        for name, value in variables.get("hparams", {}).items()
-        if name in variables.get("sched_hps", ())
-    }
+    values: dict[str, Any] = {}
+    for maker, variables in _optax_frames():
+        if maker == "inject_hyperparams":
+            with contextlib.suppress(Exception):
+                values |= {name: variables["hparams"][name] for name in variables["sched_hps"]}
+    return values
 
 
 def _optax_frames() -> Iterator[tuple[str, Mapping[str, Any]]]:
