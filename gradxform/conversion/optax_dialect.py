@@ -121,6 +121,7 @@ def translate(
         mean = next(x for x in source.record.slots[source.path] if x.name == "mu")
         return jnp.maximum(jnp.real(load(source)) - abs_sq(load(mean)), 0)
     if source.meaning == IMPLIED_X:  # Solve `param = b1 x + (1 - b1) z` for `x`.
+        _check_weighting(source.record, count)
         b1 = source.record.number("b1")
         return (widen(param) - (1 - b1) * load(source)) / b1
     if source.meaning == MUON_MEAN and target.unit:
@@ -131,3 +132,17 @@ def translate(
         f"To rescale {source.meaning} for {describe(source.path)}, `convert` needs a gradxform "
         f"optimizer outside optax's wrappers, whose learning rate is not zero at step {count}."
     )
+
+
+def _check_weighting(record: Record, count: int) -> None:
+    """Our `schedule_free` adds the square of the largest rate so far to its sum at each step."""
+    total, square = record.number("weight_sum"), record.number("max_rate") ** 2
+    eps = float(jnp.finfo(jnp.result_type(record.extras["weight_sum",][1], 1.0)).eps)
+    rounding = 1 + 4 * eps + min(count * eps, 1)
+    if not square / rounding <= total <= count * square * rounding:
+        raise ValueError(
+            "This run of optax's `schedule_free` had a `weight_lr_power` other than 2: its "
+            f"`weight_sum` of {total:.3g} is no sum of {count} squared rates. `gx.schedule_free` "
+            "always uses 2. Keep optax's, or change over by setting the saved `weight_sum` to "
+            f"{count * square:.3g}, which gives the steps so far equal weights."
+        )

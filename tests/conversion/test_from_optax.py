@@ -16,7 +16,7 @@ from tests.conversion.support import (
     saved_by,
     untyped,
 )
-from tests.support import assert_close, assert_same, tree
+from tests.support import assert_close, assert_same, scan, tree
 
 pytestmark = pytest.mark.slow
 
@@ -90,3 +90,26 @@ def test_a_wrapped_trace_that_may_follow_the_rate_is_not_guessed(wrap):
     with pytest.raises(ValueError, match="before or after the learning rate"):
         gx.convert(saved_by(old), gx.momentum(0.1), PARAMS, step=3)
     assert_continues(old, gx.momentum(0.1), step=3, optimizer="rmsprop")
+
+
+@pytest.mark.parametrize("power", [0, 1, 3])
+def test_a_schedule_free_run_with_other_weights_is_refused_unless_it_stays_in_optax(power):
+    old = optax.contrib.schedule_free(optax.sgd(0.1), 0.1, weight_lr_power=power)
+    with pytest.raises(ValueError, match=r"`weight_lr_power` other than 2.*`weight_sum` to 0\.03,"):
+        gx.convert(saved_by(old), gx.schedule_free(gx.sgd(0.1)), PARAMS)
+    assert_same(gx.convert(untyped(saved_by(old)), old, PARAMS), saved_by(old))
+
+    # At a constant rate every power gives equal weights, so the error's advice continues exactly.
+    params, saved = run(old, range(3))
+    new = gx.schedule_free(gx.sgd(0.1))
+    state = gx.convert(saved._replace(weight_sum=0.03), new, params)
+    assert_close(run(new, range(3, 8), params, state)[0], run(old, range(8))[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("rate", [0.003, optax.linear_schedule(0, 0.003, 5000)])
+def test_a_long_schedule_free_run_is_not_refused_for_its_rounding_or_its_warm_up(rate, dtype):
+    old, params = optax.contrib.schedule_free(optax.sgd(rate), rate), jnp.zeros(2, dtype)
+    saved = scan(old, params, jnp.zeros((20_000, 2), dtype))[1]
+    state = gx.convert(saved, gx.schedule_free(gx.sgd(rate)), params)
+    assert state.weight_sum == saved.weight_sum > 0
