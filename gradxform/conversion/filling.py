@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.conversion import arrays, optax_dialect
+from gradxform.conversion import arrays, optax_dialect, pytorch_dialect
 from gradxform.conversion.reading import TOTALS
 from gradxform.conversion.records import WEIGHTS, Entry, Meaning, Record, learning_rate
 from gradxform.conversion.saved import AT_THE_END, Saved, open_window
@@ -56,6 +56,7 @@ def convert(
             "checkpoint first, with Orbax or `flax.serialization.msgpack_restore`."
         )
     plan = Plan.of(as_stage(tx), FlatTree.of(as_arrays(params)))
+    saved = pytorch_dialect.in_our_form(saved, plan.flat, step)
     with jax.numpy_dtype_promotion("standard"):
         new = Target(plan)
         try:
