@@ -25,21 +25,21 @@ def outline(x: Any) -> jax.ShapeDtypeStruct:
 def move(source: Entry, like: Stored) -> Stored:
     """A saved slot in the form of the outline `like`, bit for bit if its format is the same."""
     if source.get().format != like.format or "scales" in source.record.fields:
-        return store(load(source, like), like)
+        return store(load(source, like.data.sharding), like)
     return jax.tree.map(lambda x, y: place(x, y.sharding), source.get(), like)
 
 
-def load(source: Entry, like: Stored) -> jax.Array:
-    """A saved slot's values, on the devices of the slot that they are for."""
-    sharding: Any = like.data.sharding and like.data.sharding.with_memory_kind("device")
-    whole = sharding.update(spec=jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
+def load(source: Entry, sharding: Any) -> jax.Array:
+    """A slot's values, in device memory with the sharding of the slot that they are for."""
+    sharding = sharding and sharding.with_memory_kind("device")
     data, scale = source.get()
     if scale is None and data.dtype.itemsize == 1:
         raise ValueError(
             f"The saved `{source.field}` of {describe(source.path)} holds 8-bit codes, but their "
             "scales are missing. Restore the whole checkpoint, with no template."
         )
-    data, scale = place(data, sharding), None if scale is None else place(scale, whole)
+    data = place(data, sharding)
+    scale = None if scale is None else place(scale, replicated(sharding))
     if scale is not None and "scales" in source.record.fields:
         return _minifloats(data) * scale  # Release 0.1.0 had one factor for all of a leaf's codes.
     return _decode(Stored(data, scale))
@@ -59,9 +59,14 @@ def set_to(like: Any, value: Any) -> jax.Array:
     return place(value if is_key else np.array(value, like.dtype), outline(like).sharding)
 
 
+def replicated(sharding: Any) -> Any:
+    return sharding.update(spec=jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
+
+
 def place(x: Any, sharding: Any) -> jax.Array:
     if sharding is None and isinstance(x, jax.Array) and x.sharding.num_devices > 1:
         x = jax.device_get(x)  # Otherwise it would stay on its mesh, and pull the parameters there.
-    if sharding is None and isinstance(x, jax.Array) and is_on_host(x):
-        sharding = x.sharding.with_memory_kind("device")
+    stays_on_host = sharding is not None and sharding.memory_kind == "pinned_host"
+    if isinstance(x, jax.Array) and is_on_host(x) and not stays_on_host:
+        x = jax.device_put(x, jax.memory.Space.Device)  # On a CPU, a sharding cannot move it.
     return jax.device_put(x, sharding)

@@ -1,13 +1,12 @@
 """`convert`: fill each record of a new state from the saved run."""
 
-import functools
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.conversion import arrays, optax_dialect, pytorch_dialect
+from gradxform.conversion import arrays, growth, optax_dialect, pytorch_dialect
 from gradxform.conversion.reading import TOTALS
 from gradxform.conversion.records import WEIGHTS, Entry, Meaning, Record, learning_rate
 from gradxform.conversion.saved import AT_THE_END, Saved, open_window
@@ -32,10 +31,11 @@ def convert(
 ) -> PyTree:
     """The state with which `tx` continues the run that `saved` comes from.
 
-    `saved` is a state of optax's or of any release of gradxform, or the nested dicts that Orbax or
-    `flax.serialization` return without a template. Width, wrappers, groups and frozen leaves may
-    all differ in `tx`. A slot with no source or nowhere to go is an error. The result is laid out
-    on devices as `tx.init(params)` is, and shares with `saved` the arrays that need no change.
+    `saved` is a state of optax's, of any release of gradxform or of PyTorch's Adam, or the nested
+    dicts that Orbax or `flax.serialization` return without a template. Width, wrappers, groups and
+    frozen leaves may all differ in `tx`, and a vocabulary may have grown. A slot with no source or
+    nowhere to go is an error. The result is laid out on devices as `tx.init(params)` is, and shares
+    with `saved` the arrays that need no change.
 
     Give `step` if `saved` has no count, and `optimizer`, such as "rmsprop" or "sgd", if an error
     asks for it.
@@ -114,7 +114,7 @@ class _Conversion:
         numbers["count"] = count + record.first_count
         if record.has("micro_step"):
             numbers["micro_step"], numbers["weight"] = self.window(record, sources)
-        for entry in record.entries:
+        for entry in sorted(record.entries, key=sources.__contains__):  # Report missing ones first.
             if entry.is_optimizers:
                 self.fill_slot(entry, sources.get(entry), count)
             elif entry in sources:  # A leaf that has no average has not moved.
@@ -167,7 +167,8 @@ class _Conversion:
     def made_from(self, source: Entry, target: Entry, count: int) -> Stored:
         like, param = jax.tree.map(arrays.outline, target.get()), self.plan.flat.leaves[target.path]
         old, what = source.get().data, f"The saved `{source.field}` of {describe(source.path)}"
-        if old.shape != like.data.shape:
+        is_resized = old.shape != like.data.shape
+        if is_resized and not growth.has_grown(source, target, like.data.shape, self.plan.flat):
             raise ValueError(
                 f"{what} has shape {old.shape}, but `tx` needs {like.data.shape}. Keep the leaf's "
                 "shape and the optimizer's settings, or set that slot to `None` in the saved state "
@@ -175,10 +176,15 @@ class _Conversion:
             )
         if old.dtype.kind == "c" and not jnp.iscomplexobj(param):
             raise TypeError(f"{what} is complex, but the parameter is real. Keep it complex.")
-        if target.record.kind != "State" or source.meaning == target.meaning:
-            return arrays.move(source, like)
-        load = functools.partial(arrays.load, like=like)
-        return arrays.store(optax_dialect.translate(source, target, load, param, count), like)
+
+        def load(entry: Entry) -> jax.Array:
+            if is_resized:
+                return growth.extended(entry, target, like.data.sharding)
+            return arrays.load(entry, like.data.sharding)
+
+        if target.record.kind == "State" and source.meaning != target.meaning:
+            return arrays.store(optax_dialect.translate(source, target, load, param, count), like)
+        return arrays.store(load(source), like) if is_resized else arrays.move(source, like)
 
 
 def _no_source(target: Entry, count: int, saved: list[Entry]) -> ValueError:
@@ -199,7 +205,7 @@ def _no_source(target: Entry, count: int, saved: list[Entry]) -> ValueError:
 
 def _other_matrices(target: Entry, held: list[Entry], saved: list[Entry]) -> str | None:
     """The `matrices` argument that continues a run, if a leaf has moved to or from AdamW."""
-    if not target.unit or not isinstance(mask := target.unit.rule.mask, Matrices):
+    if not target.unit or type(mask := target.unit.rule.mask) is not Matrices:
         return None
     momenta = {Meaning(name) for name in {"trace", "rotated_mu"} & target.record.fields.keys()}
     momenta.add(optax_dialect.MUON_MEAN)

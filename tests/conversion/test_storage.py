@@ -8,7 +8,7 @@ import pytest
 from jax import NamedSharding, P
 
 import gradxform as gx
-from tests.conversion.support import ADAM, PARAMS, RATE, saved_by, untyped
+from tests.conversion.support import ADAM, PARAMS, RATE, assert_continues, saved_by, untyped
 from tests.support import assert_same
 
 pytestmark = pytest.mark.slow
@@ -64,3 +64,7 @@ def test_there_is_never_a_second_copy_of_the_state(monkeypatch):
     assert max(peaks) == before
     gx.convert(saved, gx.compress(gx.adam(), 8), params)
     assert max(peaks) - before < size / 2
+
+
+def test_slots_that_a_jitted_step_left_on_the_host_return_to_the_device():
+    assert_continues(gx.offload(gx.adam(RATE)), gx.adam(RATE))
