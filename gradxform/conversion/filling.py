@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradxform.conversion import arrays, growth, optax_dialect, pytorch_dialect
+from gradxform.conversion import arrays, bases, growth, optax_dialect, pytorch_dialect
 from gradxform.conversion.reading import TOTALS
 from gradxform.conversion.records import WEIGHTS, Entry, Meaning, Record, learning_rate
 from gradxform.conversion.saved import AT_THE_END, Saved, open_window
@@ -103,7 +103,7 @@ class _Conversion:
         return {record for record in around if record.parent and type(record.parent.node) is dict}
 
     def fill(self, record: Record) -> None:
-        saved = self.saved
+        bases.adapt(saved := self.saved, record)
         sources = {entry: source for entry in record.entries if (source := saved.take(entry))}
         origins = {source.record for source in sources.values()}
         counts = [origin.count(saved.step) for origin in origins]

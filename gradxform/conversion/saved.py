@@ -21,9 +21,9 @@ class Saved:
             raise TypeError("`saved` holds the parameters too. Pass only the optimizer's state.")
         self.step, self.is_step_given = self._real_steps(step), step is not None
         self.entries = [entry for record in self.records for entry in record.entries]
-        self._unused: dict[str, list[Entry]] = collections.defaultdict(list)
+        self.unused: dict[str, list[Entry]] = collections.defaultdict(list)
         for entry in self.entries + optax_dialect.implied(self.entries):
-            self._unused[entry.path].append(entry)
+            self.unused[entry.path].append(entry)
         self._extras = [(record, name) for record in self.records for name in record.extras]
 
     def _real_steps(self, given: int | None) -> int:
@@ -42,14 +42,14 @@ class Saved:
     def take(self, target: Entry) -> Entry | None:
         """The first saved slot of this leaf that can fill `target`, and has filled no other."""
         new = target.record
-        for source in self._unused[target.path]:
+        for source in self.unused[target.path]:
             if new.kind == "State":
                 fits = optax_dialect.TRANSLATIONS.get(source.meaning) == target.meaning
             else:  # A state of optax's needs no interpreting if the saved one has the same form.
                 fits = source.record.kind in (None, new.kind) and source.field == target.field
                 fits &= source.record.fields.keys() == new.fields.keys()
             if fits or source.meaning == target.meaning:
-                self._unused[target.path].remove(source)
+                self.unused[target.path].remove(source)
                 return source
         return None
 
@@ -86,7 +86,7 @@ class Saved:
         return min(counts, default=self.step)
 
     def check_nothing_is_lost(self, frozen: Container[str], restarted: Container[str]) -> None:
-        left = [x for path, entries in self._unused.items() if path not in frozen for x in entries]
+        left = [x for path, entries in self.unused.items() if path not in frozen for x in entries]
         for entry in left:
             what = f"The saved state has {entry.meaning} for {describe(entry.path)}"
             if entry.meaning == WINDOW and (calls := entry.record.number("micro_step")):

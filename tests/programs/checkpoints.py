@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import serialization
+from flax import serialization, traverse_util
 
 from tests.support import at, step, tree
 
@@ -36,7 +36,8 @@ def sample(folder, name, seed, steps=()):
     """A recipe's parameters, or a stack of gradients for them."""
     if shapes := definitions(folder)["SHAPES"].get(name):
         normal = np.random.default_rng(seed).normal
-        return {key: jnp.float32(normal(size=steps + shape)) for key, shape in shapes.items()}
+        leaves = {path: jnp.float32(normal(size=steps + shape)) for path, shape in shapes.items()}
+        return traverse_util.unflatten_dict(leaves, sep="/")
     return tree(seed, jnp.bfloat16 if name == "bfloat16" and not steps else jnp.float32, steps)
 
 
