@@ -3,8 +3,9 @@
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
+from gradxform.jaxprs.equations import bodies, carry_of
 from gradxform.numerics.dtypes import is_float
 
 # JAX shares one jaxpr between the calls of a function, so a place in the program is the number of
@@ -55,35 +56,3 @@ class Activity:
             if len(self._active) == before:
                 return
             self._propagate(scope, body)
-
-
-def operation(eqn: JaxprEqn) -> tuple[str, dict[str, Any]]:
-    """An equation's name and parameters.
-
-    With `jax_remat3` on, checkpoints and their names are objects that one generic primitive calls.
-    They get the names that they have with the flag off.
-    """
-    if eqn.primitive.name != "call_hi_primitive":
-        return eqn.primitive.name, eqn.params
-    [called] = eqn.params.values()
-    name = type(called).__name__
-    return {"RematTraced": "remat2", "CheckpointName": "name"}.get(name, name), called.params
-
-
-def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
-    """The jaxprs inside an equation that a table can be followed into."""
-    name, params = operation(eqn)
-    if name == "cond":
-        return params["branches"]
-    return (params["jaxpr"],) if name in ("jit", "remat2", "scan") else ()
-
-
-def carry_of(scan: JaxprEqn) -> slice:
-    """A scan's carry among its operands. Ranks tell, whereas its parameters vary with JAX."""
-
-    def unstacked(outer: Any, inner: Any) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    body = scan.params["jaxpr"]
-    end = unstacked(scan.invars, body.invars)
-    return slice(end - unstacked(scan.outvars, body.outvars), end)

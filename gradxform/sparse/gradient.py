@@ -1,13 +1,14 @@
 """`jax.value_and_grad` for models with large embedding tables."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradxform.jaxprs.losses import check_is_function, trace_loss
 from gradxform.numerics.dtypes import is_float
 from gradxform.numerics.sharding import varying_axes
 from gradxform.sparse.activity import Activity
@@ -36,8 +37,7 @@ def value_and_sparse_grad(
     >>> print(value, grads["scale"], grads["table"].indices, grads["table"].values.tolist())
     12.0 4.0 [  7 500] [[3.0, 3.0], [3.0, 3.0]]
     """
-    if not callable(loss_fn):
-        raise TypeError(f"`loss_fn` must be a function of the parameters, but got {loss_fn!r}.")
+    check_is_function(loss_fn)
     mask = Pattern.of(pattern)
 
     @functools.wraps(loss_fn)
@@ -47,16 +47,7 @@ def value_and_sparse_grad(
         # Flax broadcasts a table of one row, with no lookup. Its dense gradient is that row.
         tables = {path: table for path, table in named.items() if len(table) > 1}
 
-        def loss_and_aux(leaves: list[Any]) -> tuple[Any, Any]:
-            tree = flat.build(flat.leaves | dict(zip(floats, leaves, strict=True)))
-            given = jax.tree.leaves(tree)
-            result = loss_fn(tree, *args, **kwargs)
-            _refuse_lost_changes(given, tree, result)
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError(f"With `has_aux`, `loss_fn` must return a pair, not {result!r}.")
-            return tuple(result) if has_aux else (result, None)
-
-        jaxpr, rebuild = _trace(loss_and_aux, list(floats.values()))
+        jaxpr, rebuild = trace_loss(loss_fn, flat, floats, args, kwargs, has_aux)
         activity = Activity(jaxpr)
 
         def perturbed(dense: Leaves, perturbations: ByLookup) -> tuple[Any, tuple[Any, ByLookup]]:
@@ -91,50 +82,6 @@ def _tables(flat: FlatTree, pattern: Pattern) -> Leaves:
                 "floats with rows. Narrow the pattern to the embedding tables."
             )
     return {path: jnp.asarray(x) for path, x in tables.items()}
-
-
-def _refuse_lost_changes(given: list[Any], tree: PyTree, result: Any) -> None:
-    """`loss_fn` gets a copy, so a module's dropout key and batch statistics would never advance."""
-    if isinstance(tree, Mapping):  # `jax.grad` takes these too, and likewise loses changes
-        return
-
-    def is_trained(node: Any) -> bool:
-        return type(node).__name__ == "Param"  # `nnx.remat` writes equal values back to these
-
-    kept = set(map(id, jax.tree.leaves((given, result))))
-    for key, leaf in jax.tree.leaves_with_path(tree, is_trained):
-        is_attribute = bool(key) and isinstance(key[-1], jax.tree_util.GetAttrKey)
-        if is_attribute and not is_trained(leaf) and id(leaf) not in kept:
-            raise ValueError(
-                f"`loss_fn` changed '{jax.tree_util.keystr(key, simple=True, separator='/')}' in "
-                "its copy of the module, so the change would be lost. Pass the parameters from "
-                "`nnx.split(model, nnx.Param, ...)`, rebuild the module with `nnx.merge(..., "
-                "copy=True)`, and return its other state as `aux`."
-            )
-
-
-def _trace(loss_and_aux: Callable[..., Any], leaves: list[Any]) -> tuple[Any, Callable[..., Any]]:
-    """A jaxpr that returns the loss and then aux's tracers, and a way to rebuild aux from them."""
-    aux, traced = FlatTree.of(None), list[str]()
-
-    def flat_outputs(leaves: list[Any]) -> list[Any]:
-        nonlocal aux, traced
-        loss, tree = loss_and_aux(leaves)
-        if not jax.tree_util.all_leaves([loss]):
-            raise TypeError(
-                f"`loss_fn` must return a scalar, but returned a {type(loss).__name__}. "
-                "To return `(loss, aux)`, pass `has_aux=True`."
-            )
-        aux = FlatTree.of(tree)
-        traced = [path for path, x in aux.leaves.items() if isinstance(x, jax.core.Tracer)]
-        tracers = [aux.leaves[path] for path in traced]
-        aux.leaves.update(dict.fromkeys(traced))  # or they would outlive their trace
-        return [loss, *tracers]
-
-    def rebuild(arrays: list[jax.Array]) -> PyTree:
-        return aux.build(aux.leaves | dict(zip(traced, arrays, strict=True)))
-
-    return jax.make_jaxpr(flat_outputs)(leaves), rebuild
 
 
 def _zero_rows(table: jax.Array, indices: Any) -> jax.Array:

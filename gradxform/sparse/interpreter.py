@@ -4,10 +4,9 @@ The gradient with respect to a perturbation of zeros is the gradient of those ro
 never differentiated, so nothing of their size is made.
 """
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
 from typing import Any, NoReturn
 
 import jax
@@ -15,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
+from gradxform.jaxprs.equations import bodies, carry_of, operation, scan_options
+from gradxform.jaxprs.interpreter import bind, interpret, repeat
 from gradxform.numerics.dtypes import is_float, is_half
 from gradxform.numerics.sharding import sharded_like, varying_axes
-from gradxform.sparse.activity import Activity, Scope, bodies, carry_of, operation
+from gradxform.sparse.activity import Activity, Scope
 from gradxform.sparse.lookups import DROPPED, is_lookup, locate
 from gradxform.sparse.meshes import replicated, varying
 from gradxform.trees.paths import Leaves, describe
@@ -71,19 +72,15 @@ class Interpreter:
     in_loop: bool = False
 
     def run(self, scope: Scope, jaxpr: Any, args: Any) -> Result:
-        env = dict(zip(jaxpr.invars, args, strict=True))
-        env.update(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
-
-        def read(variables: Any) -> list[Any]:
-            return [v.val if isinstance(v, Literal) else env[v] for v in variables]
-
         found: ByLookup = {}
-        for number, eqn in enumerate(jaxpr.eqns):
-            with _context(eqn):
-                outputs, indices = self._step((*scope, number), eqn, read(eqn.invars))
-            env.update(zip(eqn.outvars, outputs, strict=True))
-            found |= jax.tree.map(replicated, indices)
-        return read(jaxpr.outvars), found
+        numbers = itertools.count()
+
+        def evaluate(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+            outputs, indices = self._step((*scope, next(numbers)), eqn, inputs)
+            found.update(jax.tree.map(replicated, indices))
+            return outputs
+
+        return interpret(jaxpr, args, evaluate), found
 
     def array(self, x: Any, eqn: JaxprEqn | None = None, active: bool = False) -> Any:
         """`x` as an array for `eqn`. A table must not get a gradient this way."""
@@ -95,7 +92,7 @@ class Interpreter:
 
     def _step(self, place: Scope, eqn: JaxprEqn, args: list[Any]) -> Result:
         if not any(isinstance(x, Table) for x in args):
-            return _bind(eqn, args), {}
+            return bind(eqn, args), {}
         if bodies(eqn):
             rules = {"jit": self._jit, "remat2": self._remat, "scan": self._scan}
             return rules.get(operation(eqn)[0], self._cond)(place, eqn, args)
@@ -105,13 +102,12 @@ class Interpreter:
                 return [table], {}
             if is_lookup(eqn):
                 return self._lookup(place, eqn, args, active)
-        return _bind(eqn, [self.array(x, eqn, active) for x in args]), {}
+        return bind(eqn, [self.array(x, eqn, active) for x in args]), {}
 
     def _placed(self, table: Table) -> jax.Array:
         array = self.tables[table.path]
         for eqn in table.placements:
-            with _context(eqn):
-                [array] = _bind(eqn, [array])
+            array = repeat(eqn, array)
         return array
 
     def _lookup(self, place: Scope, eqn: JaxprEqn, args: list[Any], active: bool) -> Result:
@@ -123,7 +119,7 @@ class Interpreter:
         fill = eqn.params.get("fill_value")
         if table.casts and fill and not _fits(fill, array.dtype):
             array = table.cast(array)  # or the value for ids out of range would be rounded
-        [result] = _bind(eqn, [array, *starts])
+        [result] = bind(eqn, [array, *starts])
         if table.stopped or not active or not result.size:
             return [table.cast(result)], {}
         indices, read = locate(eqn, array.shape, [replicated(jnp.asarray(x)) for x in starts])
@@ -161,8 +157,7 @@ class Interpreter:
             return outputs[: len(carry)], (outputs[len(carry) :], found)
 
         inside = {key: x for key, x in self.perturbations.items() if key[1][: len(scope)] == scope}
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacked = lax.scan(body, init, (xs, inside), **options)
+        carry, stacked = lax.scan(body, init, (xs, inside), **scan_options(eqn))
         ys, found = stacked
         return [*carry, *ys], found
 
@@ -193,20 +188,6 @@ def _dropped(indices: Any) -> jax.Array:
 def _fits(value: Any, dtype: np.dtype) -> bool:
     with np.errstate(over="ignore"):
         return np.array_equal(np.asarray(value).astype(dtype).item(), value, equal_nan=True)
-
-
-@contextlib.contextmanager
-def _context(eqn: JaxprEqn) -> Iterator[None]:
-    """The mesh and settings that an equation was traced with, and its name in profiles."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-    with source, eqn.ctx.manager:
-        yield
-
-
-def _bind(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
 
 
 def _refuse(table: Table, eqn: JaxprEqn) -> NoReturn:

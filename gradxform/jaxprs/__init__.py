@@ -1,0 +1,1 @@
+"""Tracing a loss to a jaxpr, and interpreting it. `sparse` and `fused` build on this."""
