@@ -1,12 +1,11 @@
-"""A small Llama, trained with data parallelism, sharded state and Muon: `python -m examples.llama`.
+"""A small Llama, trained in little memory: `python -m examples.llama`.
 
+Each layer is updated inside the backward pass, and data-parallel replicas share Muon's state.
 It reads Python's help pages, a byte at a time. Without an accelerator it simulates four devices.
 """
 
 import argparse
-import functools
 from pydoc_data.topics import topics
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,17 +13,10 @@ import optax
 from jax import P
 
 import gradxform as gx
-from examples.llama_model import Llama, Params
+from examples.llama_model import Llama
 
 MODEL = Llama(vocabulary=256, layers=4, width=64, hidden=176, heads=4, kv_heads=2)
 CONTEXT, SEQUENCES_PER_DEVICE = 64, 4
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
-def train_step(tx: Any, params: Params, state: Any, tokens: jax.Array) -> Any:
-    loss, grads = jax.value_and_grad(MODEL.loss)(params, tokens)
-    updates, state = tx.update(grads, state, params)
-    return gx.apply_updates(params, updates), state, loss
 
 
 def main(steps: int) -> None:
@@ -33,7 +25,8 @@ def main(steps: int) -> None:
     rng = np.random.default_rng(0)
 
     rate = optax.warmup_cosine_decay_schedule(0.0, 0.01, steps // 10, steps)
-    tx = gx.shard_state(gx.chain(gx.clip_by_global_norm(1.0), gx.muon(rate)), "data")
+    tx = gx.shard_state(gx.muon(rate), "data")
+    train_step = jax.jit(gx.fused_step(MODEL.loss, tx), donate_argnums=(0, 1))
 
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
     with jax.set_mesh(mesh):
@@ -41,7 +34,7 @@ def main(steps: int) -> None:
         state = jax.jit(tx.init)(params)
         for step in range(1, steps + 1):
             batch = windows[rng.integers(len(windows), size=SEQUENCES_PER_DEVICE * mesh.size)]
-            params, state, loss = train_step(tx, params, state, jax.device_put(batch, P("data")))
+            params, state, loss = train_step(params, state, jax.device_put(batch, P("data")))
             loss.block_until_ready()  # simulated devices can deadlock if many steps queue up
             if step == 1 or step % 20 == 0 or step == steps:
                 print(f"step {step}: loss {loss:.3f}")

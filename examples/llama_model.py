@@ -17,6 +17,7 @@ class Llama(NamedTuple):
     hidden: int
     heads: int
     kv_heads: int
+    is_scanned: bool = True  # if false, the layers are a list, and a Python loop runs them
 
     def kernel_shapes(self) -> dict[str, tuple[int, int]]:
         """The matrices of one layer."""
@@ -39,9 +40,12 @@ class Llama(NamedTuple):
 
         kernels = {k: normal(self.layers, *shape) for k, shape in self.kernel_shapes().items()}
         norms = {k: jnp.ones((self.layers, self.width), dtype) for k in ("norm_0", "norm_1")}
+        layers: Any = kernels | norms
+        if not self.is_scanned:
+            layers = [{name: x[i] for name, x in layers.items()} for i in range(self.layers)]
         return {
             "embed": normal(self.vocabulary, self.width),
-            "layers": kernels | norms,
+            "layers": layers,
             "norm": jnp.ones(self.width, dtype),
             "head": normal(self.width, self.vocabulary),
         }
@@ -49,7 +53,12 @@ class Llama(NamedTuple):
     def loss(self, params: Params, tokens: Array) -> Array:
         """The mean cross-entropy of each token of a batch, given those before it."""
         x = params["embed"][tokens[:, :-1]]
-        x, _ = jax.lax.scan(jax.checkpoint(self._layer), x, params["layers"])
+        layer = jax.checkpoint(self._layer)
+        if self.is_scanned:
+            x, _ = jax.lax.scan(layer, x, params["layers"])
+        else:
+            for weights in params["layers"]:
+                x, _ = layer(x, weights)
         logits = (_rms_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 

@@ -3,6 +3,7 @@
 from gradxform.conversion import convert
 from gradxform.engine.rule import Rule, Step
 from gradxform.engine.updates import apply_updates
+from gradxform.fused import fused_step
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.optimizers.adadelta import adadelta, scale_by_adadelta
 from gradxform.optimizers.adafactor import adafactor, scale_by_adafactor
@@ -56,6 +57,7 @@ __all__ = [
     "early_stopping",
     "eval_params",
     "freeze",
+    "fused_step",
     "global_norm",
     "gradient_noise",
     "groups",

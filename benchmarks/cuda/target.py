@@ -11,6 +11,8 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
+import gradxform as gx
+
 # The SXM model, as a `GpuTargetConfigProto`.
 H100 = """
 platform_name: "CUDA"
@@ -69,7 +71,22 @@ def is_offloaded(tx: Any, params: Any) -> Any:
 
 
 def compile_step(tx: Any, params: Any, batch: Any, grad: Callable[..., Any]) -> Compiled:
-    """A step on the gradient `grad(params, batch)`, which donates the parameters and the state."""
+    """A plain step on the gradient `grad(params, batch)`."""
+
+    def step(params: Any, state: Any, batch: Any) -> Any:
+        updates, state = tx.update(grad(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return compile_donated(step, tx, params, batch)
+
+
+def compile_fused(tx: Any, params: Any, batch: Any, loss: Callable[..., Any]) -> Compiled:
+    """A `fused_step` on `loss(params, batch)`."""
+    return compile_donated(lambda *args: gx.fused_step(loss, tx)(*args)[:2], tx, params, batch)
+
+
+def compile_donated(train: Callable[..., Any], tx: Any, params: Any, batch: Any) -> Compiled:
+    """`train(params, state, batch)`, which returns new parameters and state in their buffers."""
     state, on_host = first_state(tx, params), is_offloaded(tx, params)
     offloads = any(jax.tree.leaves(on_host))
 
@@ -77,8 +94,7 @@ def compile_step(tx: Any, params: Any, batch: Any, grad: Callable[..., Any]) -> 
         if offloads:  # these devices take no arguments in host memory, so start by going there
             state = jax.tree.map(_send, state, on_host)
             params, state, batch = jax.lax.optimization_barrier((params, state, batch))
-        updates, state = tx.update(grad(params, batch), state, params)
-        return optax.apply_updates(params, updates), state
+        return train(params, state, batch)
 
     shardings = jax.tree.map(lambda x: x.sharding, (params, state))
     donated = 0 if offloads else (0, 1)
@@ -95,4 +111,5 @@ def _abstract(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
 
 
 def _send(x: jax.Array, to_host: bool) -> jax.Array:
-    return jax.device_put(x, jax.memory.Space.Host) if to_host else x
+    """XLA refuses to slice on the host what is still an argument, so send a new array."""
+    return jax.device_put(x + 1, jax.memory.Space.Host) if to_host else x

@@ -81,6 +81,8 @@ class Run:
             current = rule._at(self.count)
             seed = random.step_seed(self.count, vars(rule)["key"]) if "key" in vars(rule) else None
             shared = prepared(0, False)[1].shared
+            if rule.role == "record" and not fields:  # no later work has to wait for its result
+                return shared
             # If a kernel or its bias has `Rows`, both get the substitute rule.
             on_rows = {p for p, x in units.items() if self.runner.rows.keys() & _together(x)}
             keys = {p: (x.leaf.first_call, p in on_rows) for p, x in units.items()}

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from gradxform.engine import boundary
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.rule import Rule
+from gradxform.engine.runner import Runner
 from gradxform.engine.stage import Stage
 from gradxform.interop.call_stack import scheduled_values, surroundings
 from gradxform.interop.neighbours import check_place
@@ -85,18 +86,37 @@ class Update(_Method):
         **extras: Any,
     ) -> tuple[PyTree, Any]:
         around = surroundings()
-        if not (around.wrappers or self._has_foreign):  # or a keyword may be a neighbour's
+        extras = self._checked(lr_scale, extras, has_neighbours=bool(around.wrappers))
+        unfinished = check_place(self.stage, around, updates, state, params, lr_scale is not None)
+        compiled = self._compiled(is_rebuilt="inject_hyperparams" in around.wrappers)
+        run = functools.partial(compiled, lr_scale, extras, unfinished=unfinished)
+        return boundary.with_any_leaves(run, updates, state, params)
+
+    def with_runner(
+        self,
+        runner: Runner,
+        grads: PyTree,
+        state: Any,
+        params: PyTree,
+        lr_scale: ArrayLike | None = None,
+        **extras: Any,
+    ) -> tuple[PyTree, Any]:
+        """An update of trees of arrays outside optax's wrappers, whose work `runner` does."""
+        extras = self._checked(lr_scale, extras, has_neighbours=False)
+        return boundary.update(self.stage, lr_scale, extras, grads, state, params, runner)
+
+    def _checked(
+        self, lr_scale: Any, extras: dict[str, Any], has_neighbours: bool
+    ) -> dict[str, Any]:
+        """Check the keywords, and return those besides `lr_scale` that the stage may use."""
+        if not (has_neighbours or self._has_foreign):  # or a keyword may be meant for one of them
             _refuse_typos(extras)
         for name, value in ("lr_scale", lr_scale), ("weight", extras.get("weight")):
             if value is not None:
                 check_number(name, value, "[0, inf)")
-        unfinished = check_place(self.stage, around, updates, state, params, lr_scale is not None)
-        extras = extras if self._has_foreign else only(extras, {"weight"})
-        runner = self._runner(is_rebuilt="inject_hyperparams" in around.wrappers)
-        run = functools.partial(runner, lr_scale, extras, unfinished=unfinished)
-        return boundary.with_any_leaves(run, updates, state, params)
+        return extras if self._has_foreign else only(extras, {"weight"})
 
-    def _runner(self, is_rebuilt: bool) -> Callable[..., Any]:
+    def _compiled(self, is_rebuilt: bool) -> Callable[..., Any]:
         """A shared jit would keep users' functions alive, and never trace them again."""
         if not self._has_functions:
             return functools.partial(_shared_update, self.stage)

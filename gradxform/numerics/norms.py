@@ -33,9 +33,26 @@ def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
         small = [widen(x).ravel() for x in arrays if is_smaller(x.shape, _SMALL)]
         arrays = [x for x in arrays if not is_smaller(x.shape, _SMALL)]
         arrays += [jnp.concatenate(small, dtype=working_dtype(*small))] if small else []
-    jump = np.array(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8), dtype)
+    jump = _jump(dtype)
     total, scale = lax.platform_dependent(arrays, jump, cpu=_with_branch, default=_in_one_pass)
     return ScaledNorm(safe_sqrt(total), scale)
+
+
+def square_sums(x: jax.Array, keep: tuple[int, ...] = ()) -> list[jax.Array]:
+    """Three sums of squares over all axes but those in `keep`, of which one is within range.
+
+    They are those of `x`, of `x` scaled down and of `x` scaled up. Those of parts add up.
+    """
+    axes, jump = tuple(a for a in range(x.ndim) if a not in keep), _jump(working_dtype(x))
+    squares = (_squares(summable(x), scale) for scale in (None, 1 / jump, jump))
+    return [across_shards(lax.psum, jnp.sum(each, axes, keepdims=True)) for each in squares]
+
+
+def norm_from(sums: Sequence[jax.Array]) -> ScaledNorm:
+    """The norm that some `square_sums` stand for."""
+    (plain, down, up), jump = sums, _jump(sums[0].dtype)
+    total = _choose(plain, jump, down, up, plain)
+    return ScaledNorm(safe_sqrt(total), _choose(plain, jump, 1 / jump, jump, 1))
 
 
 def rms(x: jax.Array, keep: tuple[int, ...] = ()) -> jax.Array:
@@ -67,6 +84,11 @@ def _in_one_pass(arrays: Sequence[jax.Array], jump: jax.Array) -> tuple[jax.Arra
     else:
         plain, down, up = (sum_together([_row_sums(x, scale) for x in arrays]) for scale in scales)
     return _choose(plain, jump, down, up, plain), _choose(plain, jump, 1 / jump, jump, 1)
+
+
+def _jump(dtype: Any) -> Any:
+    """The factor that brings squares which overflow or underflow back into the dtype's range."""
+    return np.array(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8), jnp.finfo(dtype).dtype)
 
 
 def _choose(plain: Any, jump: jax.Array, large: Any, small: Any, usual: Any) -> jax.Array:

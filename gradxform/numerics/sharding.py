@@ -74,6 +74,12 @@ def unsharded(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(mesh_of(x), P())) if explicit_sharding(x) else x
 
 
+def on_mesh(x: jax.Array) -> jax.Array:
+    """`x` on the current explicit mesh, if there is one. A loop's carry cannot join it later."""
+    is_off = jax.typeof(x).sharding.mesh.empty and mesh_of(x).explicit_axes
+    return jax.sharding.reshard(x, P()) if is_off else x
+
+
 def full_like(x: jax.Array, value: jax.Array) -> jax.Array:
     """`value` in the shape of `x` and on its devices, which `jnp.full_like` forgets under `jit`."""
     value = sharded_like(jnp.broadcast_to(value, x.shape), x) if value.ndim else value

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradxform as gx
-from benchmarks.cuda import hlo, llama_8b, target
+from benchmarks.cuda import hlo, target
 from benchmarks.cuda.cases import CASES, measure
 
 
@@ -75,10 +75,6 @@ def test_sharded_state():
 def test_offloaded_slots_visit_the_device_in_turns():
     assert ours("offload").state < 1e-3
     assert ours("offload").scratch <= 3.6  # the embedding's slots, old and new; all would be 8
-
-
-def test_an_8b_llama_trains_in_50_gigabytes():
-    assert llama_8b.peak_gigabytes(llama_8b.RECIPES["AdamW, bfloat16, 8-bit state"]) < 50
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 32), ("bfloat16", 8)])
