@@ -62,7 +62,8 @@ def convert(
         try:
             return _Conversion(Saved(saved, plan.flat, optimizer, step), new, plan).run()
         except ValueError as error:
-            if any(x.has("last_learning_rate") and not x.plan for x in new.records):
+            ours = [x for x in new.records if x.kind == "State" and "average" not in x.fields]
+            if not all(record.plan for record in ours):
                 error.add_note(
                     "`convert` cannot see a `freeze` inside optax's wrappers. If `tx` freezes this "
                     "leaf, use `gx.chain`, `gx.accumulate` and `gx.skip_nonfinite` in their place."
@@ -133,7 +134,8 @@ class _Conversion:
         fills = {x: (n, sources[x].record.number("weight", n)) for x, n in calls.items()}
         size, weight = max(fills.values(), default=(0, 0))
         for entry in record.entries:
-            has_started = self.plan.leaves[entry.path].first_step <= self.saved.step
+            leaf = self.plan.leaves.get(entry.path)
+            has_started = leaf is not None and leaf.first_step <= self.saved.step
             if has_started and fills.get(entry, (0, 0)) != (size, weight):
                 raise ValueError(
                     f"The saved window of accumulation holds {size} gradients, but not those of "

@@ -21,7 +21,8 @@ def in_our_form(saved: PyTree, flat: FlatTree, step: int | None) -> PyTree:
     if isinstance(saved, dict) and saved.keys() == {"state", "param_groups"}:
         saved = _by_name(saved["state"], saved["param_groups"])
     values = {key_of(path): x for path, x in jax.tree.leaves_with_path(saved)}
-    if not any("exp_avg_sq" in key for key in values):
+    where = next((key[: key.index("exp_avg_sq")] for key in values if "exp_avg_sq" in key), None)
+    if where is None or (*where, "count") in values:  # optax's Prodigy has this name, and a count.
         return saved
     name_is_first = any(key[0] == "exp_avg_sq" for key in values)
     leaves: dict[str, dict[str, Any]] = collections.defaultdict(dict)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen
@@ -49,5 +50,17 @@ def test_a_group_named_like_a_slots_scales_carries_over():
     params = {"kernel": jnp.ones(3), "logit_scale": jnp.ones(2)}
     tx = gx.groups({"*_scale": gx.adam(), "*": gx.adam()})
     saved = tx.update(params, tx.init(params))[1]
+    for form in saved, untyped(saved):
+        assert_same(gx.convert(form, tx, params), saved)
+
+
+@pytest.mark.parametrize(
+    ("tx", "more"),
+    [(optax.contrib.prodigy(), {}), (optax.MultiSteps(optax.sgd(0.1), 2), {"ids": jnp.arange(3)})],
+    ids=["names_like_pytorchs", "integer_leaf"],
+)
+def test_any_state_of_optaxs_converts_to_itself(tx, more):
+    params = PARAMS | more
+    saved = jax.tree.map(lambda x: x + 1, tx.init(params))
     for form in saved, untyped(saved):
         assert_same(gx.convert(form, tx, params), saved)
