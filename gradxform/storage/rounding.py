@@ -1,4 +1,4 @@
-"""Stochastic rounding to half precision: right on average, however small the change."""
+"""Stochastic rounding: right on average, however small the change."""
 
 import functools
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradxform.numerics.elementwise import from_bits, to_bits
 from gradxform.numerics.random import GOLDEN, Seed, random_bits
 from gradxform.numerics.sharding import sharded_like
 from gradxform.numerics.windows import Window
@@ -63,3 +64,31 @@ def representable_update(
         dither += ((bits ^ step[0]) >> 16) * GOLDEN
     end = round_stochastically(param.dtype, start + update, dither)
     return jnp.where(jnp.isinf(start), update, end - start)
+
+
+@jax.custom_jvp
+def add_stochastically(x: jax.Array, change: jax.Array, dither: jax.Array) -> jax.Array:
+    """`x + change`, right on average even where float32 would round the change away.
+
+    The change is first moved to one of the two nearest multiples of the spacing of `x`.
+    """
+    if x.dtype == jnp.complex64:
+        real, imaginary = (
+            add_stochastically(f(x), f(change), dither) for f in (jnp.real, jnp.imag)
+        )
+        return lax.complex(real, imaginary)
+    if x.dtype != jnp.float32:
+        return x + change
+    exponent = jnp.clip(to_bits(x) & 0x7F800000, 24 << 23, 254 << 23)
+    spacing, inverse = (
+        from_bits(exponent - (23 << 23)),
+        from_bits((254 << 23) - exponent + (23 << 23)),
+    )
+    multiples = change * inverse
+    rounded = jnp.floor(multiples + (dither >> 8).astype(jnp.int32).astype(x.dtype) * 2.0**-24)
+    return x + jnp.where(jnp.abs(multiples) < 2**10, rounded * spacing, change)
+
+
+@add_stochastically.defjvp
+def _add_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return add_stochastically(*primals), tangents[0] + tangents[1]

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from gradxform.engine.rule import Leaf, Rule, Slots, Step
 from gradxform.numerics.arguments import Scalar
 from gradxform.numerics.elementwise import nonzero
+from gradxform.numerics.random import slot_dither
+from gradxform.storage.rounding import add_stochastically
 from gradxform.storage.slot import Slot
 
 
@@ -31,6 +33,12 @@ class Follow(Rule):
         """The share of a leaf's step with this number, counted from 1."""
         return 1 / age
 
+    def move_average(self, slots: Slots, target: jax.Array, step: Step) -> None:
+        """`average += share * (target - average)`, even where the share is very small."""
+        x = slots["average"]
+        dither = slot_dither(step.count, "average", x, None, step.window)
+        slots["average"] = add_stochastically(x, self.share * (target - x), dither)
+
 
 class WeightAverage(Follow):
     """Average the parameters as they will be after this step."""
@@ -42,7 +50,7 @@ class WeightAverage(Follow):
         return jnp.where(age == 1, 1, (1 - self.decay) / nonzero(1 - self.decay**age))
 
     def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
-        slots["average"] += self.share * (param + grad - slots["average"])
+        self.move_average(slots, param + grad, step)
         return grad
 
 
@@ -67,5 +75,5 @@ class Interpolate(Follow):
         # Weights may have been loaded after `init`, so the first step starts from the parameters.
         slots["average"] = jnp.where(is_first, param, x)
         slots["z"] = jnp.where(is_first, slots["average"], z) + grad
-        slots["average"] += self.share * (slots["z"] - slots["average"])
+        self.move_average(slots, slots["z"], step)
         return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param

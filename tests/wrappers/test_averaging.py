@@ -192,3 +192,22 @@ def test_schedule_free_takes_no_rounding_of_tiny_float16_weights_for_a_change():
         return gx.eval_params(state, new)
 
     assert_close(average(jnp.float16), np.full(64, -1e-7 * 201 / 2), rtol=1e-3, atol=0)
+
+
+def after_a_small_move(tx, before, after):
+    """How far the average has moved, some steps after the weights moved by 5e-4."""
+    start = jnp.linspace(1.0, 1.1, 64)
+    grads = np.zeros((before + after, 64), np.float32)
+    grads[before] = -5e-4
+    params, state = scan(tx, start, grads)
+    return np.float64(gx.eval_params(state, params)) - np.float64(start)
+
+
+def test_a_slow_average_follows_a_small_move():
+    moved = after_a_small_move(gx.average(gx.sgd(1.0), 0.9999), 100_000, 40_000)
+    np.testing.assert_allclose(moved, 5e-4 * (1 - 0.9999**40_000), rtol=0.02)
+
+
+def test_a_long_schedule_free_run_follows_a_small_move():
+    moved = after_a_small_move(gx.schedule_free(gx.sgd(1.0)), 20_000, 20_000)
+    np.testing.assert_allclose(moved, 2.5e-4, rtol=0.03)
