@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from gradxform.engine.fields import SlotField
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Rule
 from gradxform.engine.run import Run
-from gradxform.engine.stage import Stage
+from gradxform.engine.stage import Held, Stage
 from gradxform.engine.state import State, make_state
 from gradxform.engine.units import Unit
 from gradxform.storage.formats import Stored
@@ -53,6 +53,15 @@ class Pipeline(Stage):
         slots = [name for own in self.slot_fields() for field in own for name in field.fields]
         rate, records = (bool(self._with_role(role)) for role in ("learning_rate", "record"))
         return ("count", *["last_learning_rate"] * rate, *slots, *["records"] * records)
+
+    def held(self, plan: Plan, state: Any) -> Iterator[Held]:
+        for units, fields in zip(plan.units, self.slot_fields(), strict=True):
+            for field in fields:
+                for path, stored in field.read(state, units, plan.flat).items():
+                    unit = units[path]
+                    is_whole = unit.matrix and not field.is_leaf_shaped  # as a stack's factors are
+                    axes = [None if is_whole else axis for axis in unit.slot_axes(field.name)]
+                    yield Held(path, field.field, stored, axes, unit.storage)
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, self.state_fields())

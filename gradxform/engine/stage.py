@@ -1,8 +1,8 @@
 """The interface that pipelines, wrappers and optax transforms share inside the engine."""
 
 import functools
-from collections.abc import Collection, Iterable
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,21 @@ import jax.numpy as jnp
 from gradxform.engine.context import Context
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Leaf, Role, Rule
+from gradxform.storage.formats import Stored
 from gradxform.storage.policy import Storage
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import Leaves
 from gradxform.trees.settings import Settings, is_users
+
+
+class Held(NamedTuple):
+    """An array of state that belongs to one leaf."""
+
+    path: str
+    name: str
+    stored: Stored
+    axes: Sequence[int | None]  # for each of its axes, the leaf's that it is sharded like, if any
+    storage: Storage
 
 
 class Stage(Settings):
@@ -48,6 +59,10 @@ class Stage(Settings):
         """The policies for the arrays that this stage itself stores."""
         own = [value for value in vars(self).values() if isinstance(value, Storage)]
         return own + [storage for _, storage in self.own_rules()]
+
+    def held(self, plan: Plan, state: Any) -> Iterable[Held]:
+        """The arrays that this stage itself keeps for single leaves, which `describe` shows."""
+        return ()
 
     def roles(self, plan: Plan) -> Iterable[tuple[Role, str, Collection[str]]]:
         """What this stage itself does, in order: each role, its name, and its leaves."""

@@ -13,7 +13,7 @@ from gradxform.engine.foreign import HalfOptaxState, OptaxState
 from gradxform.engine.order import OPTAX
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Role
-from gradxform.engine.stage import Stage
+from gradxform.engine.stage import Held, Stage
 from gradxform.engine.state import is_optimizer_state
 from gradxform.interop.trial import Trial
 from gradxform.numerics.dtypes import is_float, widen
@@ -25,6 +25,7 @@ from gradxform.numerics.sharding import (
     with_auto_axis,
 )
 from gradxform.numerics.xla import run_if
+from gradxform.storage.formats import Stored
 from gradxform.storage.policy import Storage
 from gradxform.trees.boxes import rename_axes, restore_names
 from gradxform.trees.checks import check_state_type
@@ -60,6 +61,16 @@ class OptaxStage(Stage):
     def roles(self, plan: Plan) -> Iterator[tuple[Role, str, Collection[str]]]:
         for path, roles in self.trial.roles(plan).items():
             yield from ((role, OPTAX, [path]) for role in roles)
+
+    def held(self, plan: Plan, state: Any) -> Iterator[Held]:
+        is_slot = functools.partial(_is_slot, plan.flat)
+        inner = restore_names(state.inner, plan.flat)
+        for keys, slot in jax.tree.leaves_with_path(inner, is_slot):
+            name = jax.tree_util.keystr(keys[-1:], simple=True)
+            for path, x in only(_slot_leaves(slot, plan.flat), plan.leaves).items():
+                is_alike = x.shape == plan.leaves[path].shape
+                axes = [axis if is_alike else None for axis in range(x.ndim)]
+                yield Held(path, name, Stored(x), axes, self.storage)
 
     def calls(self, state: Any) -> jax.Array:
         check_state_type(state, OptaxState._fields)

@@ -64,9 +64,6 @@ class Format:
         """Whether each index of a slot's first axis is encoded without regard to the others."""
         return True
 
-    def nbytes(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape) * self.dtype.itemsize
-
     @functools.partial(jax.jit, static_argnums=0)
     def pack(self, value: jax.Array, fill: Any = None) -> Stored:
         """The nearest to `value` that this format has, or to `fill` in the shape of `value`.
@@ -174,9 +171,6 @@ class Codes(Format):
 
     def can_slice(self, shape: tuple[int, ...]) -> bool:
         return self.scale_shape[:1] == shape[:1]
-
-    def nbytes(self, shape: tuple[int, ...]) -> int:
-        return super().nbytes(shape) + math.prod(self.scale_shape) * self.scale_dtype.itemsize
 
 
 def _round(value: jax.Array, dtype: Any, dither: jax.Array) -> jax.Array:

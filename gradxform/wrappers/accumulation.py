@@ -1,6 +1,7 @@
 """One step for several micro-batches."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 from gradxform.engine.context import Context, both
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Leaf
-from gradxform.engine.stage import Stage, Wrapper
+from gradxform.engine.stage import Held, Stage, Wrapper
 from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics import xla
 from gradxform.numerics.arguments import check_count
 from gradxform.numerics.dtypes import working_dtype
 from gradxform.numerics.elementwise import nonzero
 from gradxform.numerics.sharding import full_like, sharded_like
+from gradxform.storage.formats import Stored
 from gradxform.storage.policy import Storage
 from gradxform.trees.boxes import rename_axes
 from gradxform.trees.checks import check_slot, check_state_type
@@ -65,6 +67,11 @@ class Accumulate(Wrapper):
             return dataclasses.replace(leaf, first_call=leaf.first_call // self.every)
 
         return [(self.inner, {path: inside(leaf) for path, leaf in plan.leaves.items()})]
+
+    def held(self, plan: Plan, state: Any) -> Iterator[Held]:
+        for path, x in only(FlatTree.of(state.mean).leaves, plan.leaves).items():
+            storage = plan.leaves[path].placed(self.storage.replace(on_host=False))
+            yield Held(path, "mean", Stored(x), range(x.ndim), storage)
 
     @property
     def period(self) -> int:

@@ -13,7 +13,7 @@ from gradxform.engine.context import Context, Gate
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Role, Rule
-from gradxform.engine.stage import Stage, Wrapper
+from gradxform.engine.stage import Held, Stage, Wrapper
 from gradxform.engine.units import Unit
 from gradxform.interop.transformation import as_stage, transformation
 from gradxform.numerics.arguments import (
@@ -107,6 +107,9 @@ class Tracking(Wrapper):
 
     def own_rules(self) -> Iterable[tuple[Rule, Storage]]:
         return self.tracker.own_rules()
+
+    def held(self, plan: Plan, state: Any) -> Iterator[Held]:
+        return self.tracker.held(self.tracker_plan(plan), state.weights)
 
     def tracker_plan(self, plan: Plan, **settings: Any) -> Plan:
         """The tracker follows every leaf from the first step, whether it is frozen or not."""
