@@ -22,6 +22,7 @@ from gradxform.optimizers.soap import scale_by_soap, soap
 from gradxform.sparse import value_and_sparse_grad
 from gradxform.stopping import early_stopping
 from gradxform.storage.slot import Slot
+from gradxform.toolkit.description import describe
 from gradxform.toolkit.flatness import sam, sharpness
 from gradxform.toolkit.perturbation import perturb
 from gradxform.trees.norm import global_norm
@@ -32,6 +33,7 @@ from gradxform.wrappers.chain import chain
 from gradxform.wrappers.evaluation import eval_params
 from gradxform.wrappers.guard import skip_nonfinite
 from gradxform.wrappers.metrics import metrics
+from gradxform.wrappers.monitoring import monitor
 from gradxform.wrappers.selection import freeze, groups
 from gradxform.wrappers.storage import compress, offload, shard_state
 
@@ -54,6 +56,7 @@ __all__ = [
     "clip_by_global_norm",
     "compress",
     "convert",
+    "describe",
     "early_stopping",
     "eval_params",
     "freeze",
@@ -65,6 +68,7 @@ __all__ = [
     "lion",
     "metrics",
     "momentum",
+    "monitor",
     "muon",
     "muon_matrices",
     "nesterov",

@@ -1,6 +1,7 @@
 """Pictures of a run, on matplotlib axes. Needs the `plot` extra."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +12,19 @@ from jax.typing import ArrayLike
 
 from gradxform.numerics.arguments import check_count
 from gradxform.study import Fit
+from gradxform.trees.masks import Pattern, PatternLike
+from gradxform.trees.paths import FlatTree
+from gradxform.wrappers.monitoring import FIGURES
 
 try:
     from matplotlib import pyplot as plt
     from matplotlib.axes import Axes
+    from matplotlib.colors import ListedColormap, LogNorm
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("`gradxform.plot` needs matplotlib. Install `gradxform[plot]`.") from error
 
-__all__ = ["landscape", "learning_curves", "optimizer_paths"]
+__all__ = ["landscape", "layer_history", "learning_curves", "optimizer_paths"]
 
 Function = Callable[[jax.Array], jax.Array]
 Limits = tuple[float, float]
@@ -140,6 +145,59 @@ def learning_curves(run: Fit, *, label: str | None = None, ax: Axes | None = Non
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="epoch", ylabel="loss")
     _legend(ax)
+    return ax
+
+
+def layer_history(
+    history: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    figure: str = "update_ratio",
+    *,
+    pattern: PatternLike = "*",
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw one of `monitor`'s figures over time, as a heat map with a row for each layer.
+
+    `history` is a list of results of `metrics`, or one whose arrays `lax.scan` has stacked.
+    `pattern` selects the leaves. Zero is drawn in white, and NaN or infinity in red.
+
+    >>> import gradxform as gx
+    >>> from gradxform import plot
+    >>> tx, params = gx.monitor(gx.adam()), {"bias": jnp.ones(4), "stack": jnp.ones((2, 4, 4))}
+    >>> state, history = tx.init(params), []
+    >>> for _ in range(3):
+    ...     _, state = tx.update(params, state, params)
+    ...     history.append(gx.metrics(state))
+    >>> [label.get_text() for label in plot.layer_history(history).get_yticklabels()]
+    ['bias', 'stack']
+    """
+    if figure not in FIGURES:
+        raise ValueError(f"`figure` must be one of {FIGURES}, but is {figure!r}.")
+    if not isinstance(history, Mapping) and len(history):
+        history = jax.tree.map(lambda *xs: np.stack(xs), *history)
+    if not isinstance(history, Mapping) or "leaves" not in history or np.ndim(history["step"]) != 1:
+        raise TypeError("`history` must list the `metrics` of an optimizer that has a `monitor`.")
+    steps = np.asarray(history["step"]) + np.asarray(history.get("skipped_steps", 0))
+    chosen = Pattern.of(pattern).select(FlatTree.of(dict.fromkeys(history["leaves"])))
+    paths = sorted(chosen, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), path))
+    blocks = [np.reshape(history["leaves"][path][figure], (len(steps), -1)).T for path in paths]
+    values, ends = np.concatenate(blocks), np.cumsum([len(block) for block in blocks])
+
+    ax = ax or _new_axes()
+    is_shown = np.isfinite(values) & (values > 0)
+    low, high = np.quantile(values[is_shown], [0.01, 1]) if is_shown.any() else (1, 1)
+    # A step that repeats, as under `accumulate`, would have no width.
+    times = steps if np.all(np.diff(steps) > 0) else np.arange(1, len(steps) + 1)
+    edges = np.append(times[0] - (times[1] - times[0] if len(times) > 1 else 1), times)
+    cells = edges, np.arange(len(values) + 1)
+    shown = np.ma.masked_where(~is_shown, values)
+    mesh = ax.pcolormesh(*cells, shown, norm=LogNorm(low / 1.01, high * 1.01), rasterized=True)
+    broken = np.ma.masked_where(np.isfinite(values), np.ones_like(values))
+    ax.pcolormesh(*cells, broken, cmap=ListedColormap(["red"]), rasterized=True)
+    ax.figure.colorbar(mesh, ax=ax, label=figure)
+    labelled = slice(None, None, -(-len(paths) // 40))
+    middles = ends - np.diff(ends, prepend=0) / 2
+    ax.set_yticks(middles[labelled], paths[labelled], parse_math=False, usetex=False, size="small")
+    ax.set(xlabel="step" if times is steps else "record", ylim=(len(values), 0))
     return ax
 
 

@@ -63,6 +63,7 @@ CASES = {
         Setup(gx.shard_state(_soap, "data"), devices=8, period=RECIPES["soap"].window),
         _muon,
     ),
+    "monitor": (Setup(gx.monitor(clipped.ours)), _adamw),
     "offload": (Setup(gx.offload(clipped.ours)), _adamw),
 }
 

@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -119,21 +119,25 @@ class Plan:
             for path, leaf in plan.leaves.items()
         }
 
-    def started(self, state: Any) -> Leaves:
-        """For each leaf that is frozen at first, whether it has reached its first step."""
-        waiting = [leaf for leaf in self.leaves.values() if leaf.first_step]
-        parts = self.walk(state) if waiting else []
+    def steps(self, state: Any, paths: Collection[str]) -> Leaves:
+        """The number of real steps that each of some leaves has been through."""
+        parts = self.walk(state) if paths else []
         counters = [part for part in parts if not part.plan.inside and part.state is not None]
 
         @functools.cache
-        def has_reached(step: int, indices: tuple[int, ...]) -> jax.Array:
+        def fewest(indices: tuple[int, ...]) -> jax.Array:
             counts = [counters[i].plan.stage.steps(counters[i].state) for i in indices]
-            return functools.reduce(jnp.minimum, counts) >= step
+            return functools.reduce(jnp.minimum, counts)
 
-        def own_counters(leaf: Leaf) -> tuple[int, ...]:
-            return tuple(i for i, (plan, _) in enumerate(counters) if leaf.path in plan.leaves)
+        def own_counters(path: str) -> tuple[int, ...]:
+            return tuple(i for i, (plan, _) in enumerate(counters) if path in plan.leaves)
 
-        return {leaf.path: has_reached(leaf.first_step, own_counters(leaf)) for leaf in waiting}
+        return {path: fewest(own_counters(path)) for path in paths}
+
+    def started(self, state: Any) -> Leaves:
+        """For each leaf that is frozen at first, whether it has reached its first step."""
+        waits = {path: leaf.first_step for path, leaf in self.leaves.items() if leaf.first_step}
+        return {path: steps >= waits[path] for path, steps in self.steps(state, waits).items()}
 
     @property
     def params(self) -> Leaves:

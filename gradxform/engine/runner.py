@@ -44,9 +44,17 @@ class Runner:
         """The norm over some leaves."""
         return scaled_norm(list(leaves.values()))
 
+    def measure(self, path: str, reduce: Callable[..., Any], x: Any, keep: tuple[int, ...]) -> Any:
+        """`reduce(x, keep)`, which sums a leaf's arrays over the axes that are not in `keep`.
+
+        The result keeps all axes. If the leaf is done a layer at a time, it has each layer's sum.
+        """
+        return reduce(x, keep)
+
     def rms(self, path: str, x: jax.Array, keep: tuple[int, ...]) -> jax.Array:
-        """The root mean square of a leaf's gradient or parameter, for each index of some axes."""
-        return rms(x, keep)
+        """The root mean square of a leaf's array, for each index of some axes."""
+        result = self.measure(path, rms, x, keep)
+        return rms(result, keep) if self.is_sliced(path) and 0 not in keep else result
 
     def is_deferred(self, path: str) -> bool:
         """Whether the work on this leaf will run later, by itself."""

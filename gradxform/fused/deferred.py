@@ -52,16 +52,10 @@ class DeferringRunner(Runner):
         parts = [self.measure(path, norms.square_sums, x, ()) for path, x in leaves.items()]
         return norms.norm_from([sum(map(jnp.sum, sums)) for sums in zip(*parts, strict=True)])  # type: ignore[misc]
 
-    def rms(self, path: str, x: jax.Array, keep: tuple[int, ...]) -> jax.Array:
-        result = self.measure(path, norms.rms, x, keep)
-        return norms.rms(result, keep) if self.is_sliced(path) and 0 not in keep else result
-
-    def measure(
-        self, path: str, reduce: Callable[..., Any], x: jax.Array, keep: tuple[int, ...]
-    ) -> Any:
+    def measure(self, path: str, reduce: Callable[..., Any], x: Any, keep: tuple[int, ...]) -> Any:
         if not self.is_deferred(path):
             return reduce(x, keep)
-        keep = (0, *keep) if self.is_sliced(path) else keep
+        keep = tuple(sorted({0, *keep})) if self.is_sliced(path) else keep
         work = functools.partial(_measure, reduce, keep)
         return self._defer([path], work, (x, None, None), is_sum=True)[0]
 
@@ -92,6 +86,6 @@ class DeferringRunner(Runner):
 
 
 def _measure(
-    reduce: Callable[..., Any], keep: tuple[int, ...], window: Any, x: jax.Array, *_: None
+    reduce: Callable[..., Any], keep: tuple[int, ...], window: Any, x: Any, *_: None
 ) -> tuple[Any, None]:
     return reduce(x, keep), None

@@ -11,7 +11,7 @@ from jax import lax
 from gradxform.numerics.dtypes import is_smaller, widen, working_dtype
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.numerics.sharding import across_shards, spans_devices
-from gradxform.numerics.xla import sum_together, summable
+from gradxform.numerics.xla import materialized, sum_each, sum_together, summable
 
 _SMALL = 4096  # below this many elements, launching an array's kernel costs more than running it
 
@@ -38,14 +38,30 @@ def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
     return ScaledNorm(safe_sqrt(total), scale)
 
 
-def square_sums(x: jax.Array, keep: tuple[int, ...] = ()) -> list[jax.Array]:
+@jax.jit(static_argnames="keep")
+def square_sums(x: jax.Array, keep: tuple[int, ...]) -> list[jax.Array]:
     """Three sums of squares over all axes but those in `keep`, of which one is within range.
 
     They are those of `x`, of `x` scaled down and of `x` scaled up. Those of parts add up.
     """
-    axes, jump = tuple(a for a in range(x.ndim) if a not in keep), _jump(working_dtype(x))
-    squares = (_squares(summable(x), scale) for scale in (None, 1 / jump, jump))
-    return [across_shards(lax.psum, jnp.sum(each, axes, keepdims=True)) for each in squares]
+    jump, axes = _jump(working_dtype(x)), _row_axes(x, keep)
+    squares = (_squares(summable(x), scale) for scale in (jnp.ones_like(jump), 1 / jump, jump))
+    return _totals([each.sum(axes, keepdims=True) for each in squares], keep)
+
+
+@jax.jit(static_argnames="keep")
+def plain_square_sums(arrays: Sequence[jax.Array], keep: tuple[int, ...]) -> list[jax.Array]:
+    """The sum of squares of each of some arrays of one shape, over all axes but those in `keep`."""
+    squares = [_squares(summable(x), None) for x in arrays]
+    return _totals(sum_each(squares, _row_axes(arrays[0], keep)), keep)
+
+
+def _totals(row_sums: list[jax.Array], keep: tuple[int, ...]) -> list[jax.Array]:
+    """Finish several sums in one kernel."""
+    with jax.numpy_dtype_promotion("standard"):
+        rows = materialized(jnp.stack(row_sums))
+    axes = [axis for axis in range(1, rows.ndim) if axis - 1 not in keep]
+    return list(across_shards(lax.psum, rows.sum(axes, keepdims=True)))
 
 
 def norm_from(sums: Sequence[jax.Array]) -> ScaledNorm:
@@ -103,10 +119,15 @@ def _sum_of_squares(x: jax.Array, scale: jax.Array | None = None) -> jax.Array:
 @jax.jit
 def _row_sums(x: jax.Array, scale: jax.Array) -> jax.Array:
     """A GPU needs two kernels to sum a large array, and all arrays can share the second."""
+    return jnp.sum(_squares(x, scale), _row_axes(x))
+
+
+def _row_axes(x: jax.Array, keep: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """The fewest last axes that make a row long enough to sum efficiently, without `keep`."""
     first = x.ndim - 1
     while first > 0 and is_smaller(x.shape[first:], 256):
         first -= 1
-    return jnp.sum(_squares(x, scale), tuple(range(x.ndim)[first:]))
+    return tuple(axis for axis in range(x.ndim)[first:] if axis not in keep)
 
 
 @jax.jit

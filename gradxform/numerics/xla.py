@@ -100,6 +100,25 @@ def summable(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=reshaped, default=lambda x: x)
 
 
+def sum_each(arrays: Sequence[jax.Array], axes: Sequence[int]) -> list[jax.Array]:
+    """The sum of each of some arrays of one shape along some axes, which keep a length of 1.
+
+    A GPU kernel that overwrites its inputs can hold only one reduction, so these are made one.
+    """
+
+    def separately(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [x.sum(axes) for x in arrays]
+
+    def together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        zeros = [np.zeros((), x.dtype) for x in arrays]
+        return lax.reduce(list(arrays), zeros, functools.partial(jax.tree.map, lax.add), axes)
+
+    if any(map(spans_devices, arrays)):  # an all-reduce needs a standard reducer
+        return [x.sum(axes, keepdims=True) for x in arrays]
+    sums = lax.platform_dependent(arrays, cpu=separately, default=together)
+    return [lax.expand_dims(x, axes) for x in sums]
+
+
 def sum_together(arrays: Sequence[jax.Array]) -> jax.Array:
     """The sum of all elements of some arrays, in a few kernels however many arrays there are.
 

@@ -1,7 +1,7 @@
 """Reading a run's progress from an optimizer's state."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from gradxform.engine.state import State
 from gradxform.interop.optax_stage import OptaxState
 from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 from gradxform.wrappers.guard import GuardState
+from gradxform.wrappers.monitoring import MonitorState
 
-BUILT_IN_METRICS = {"step", "learning_rate", "skipped_steps", "groups"}
+BUILT_IN_METRICS = {"step", "learning_rate", "skipped_steps", "groups", "leaves"}
 
 
 def metrics(state: Any) -> dict[str, Any]:
@@ -22,6 +23,7 @@ def metrics(state: Any) -> dict[str, Any]:
     - `learning_rate`: the one last applied, times `lr_scale`; 0 before the first step.
     - `skipped_steps`: under `skip_nonfinite`.
     - Each norm of `record_norm`, under its name.
+    - `leaves`: under `monitor`, its figures for each leaf's path.
     - `groups`: under `groups`, a dict of these for each pattern.
 
     >>> tx = gx.sgd(0.5)
@@ -49,6 +51,8 @@ def _report(state: Any) -> dict[str, Any]:
         return inner | {
             "skipped_steps": _unbox(state.skipped_steps) + inner.get("skipped_steps", 0)
         }
+    if isinstance(state, MonitorState):
+        return _report(state.inner) | {"leaves": state.by_path()}
     if isinstance(state, AverageState | ScheduleFreeState):
         return _report(state.inner)
     if isinstance(state, Mapping):
@@ -61,7 +65,7 @@ def _report(state: Any) -> dict[str, Any]:
 
 def _summarize(groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
     steps = jnp.stack([report["step"] for report in groups.values()])
-    return {"step": steps.max(axis=0), "groups": groups}
+    return {"step": steps.max(axis=0), "groups": groups} | _leaves(groups.values())
 
 
 def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
@@ -78,7 +82,13 @@ def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
         merged["step"] = functools.reduce(jnp.minimum, [r["step"] for r in reports if r])
     if skipped := [report["skipped_steps"] for report in reports if "skipped_steps" in report]:
         merged["skipped_steps"] = sum(skipped)
-    return merged
+    return merged | _leaves(reports)
+
+
+def _leaves(reports: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """The figures of all monitors together."""
+    leaves = {path: x for report in reports for path, x in report.get("leaves", {}).items()}
+    return {"leaves": leaves} if leaves else {}
 
 
 def _has_rate(report: dict[str, Any]) -> bool:

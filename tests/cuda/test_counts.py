@@ -43,6 +43,10 @@ def test_adamw(name, most_bytes, most_kernels):
     assert ours(name).waits == 0
 
 
+def test_a_monitor_adds_little_traffic():
+    assert ours("monitor").bytes <= 1.15 * ours("clip").bytes
+
+
 def test_accumulate():
     assert ours("accumulate").bytes <= 25.3
     assert ours("accumulate").waits == 1

@@ -4,6 +4,7 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.quiver import Quiver
 
+import gradxform as gx
 from gradxform import plot, study
 
 LABELS = ["_hidden", r"$5 or \nonsense $6"]
@@ -50,3 +51,22 @@ def test_mistakes_are_named():
         plot.optimizer_paths(bowl, {"sgd": optax.sgd(1)}, (1, 2, 3))
     with pytest.raises(TypeError, match=r"study\.fit"):
         plot.learning_curves([1.0, 0.5])
+
+
+def test_layer_history_has_a_row_for_each_layer_and_marks_what_is_not_finite():
+    tx = gx.monitor(gx.skip_nonfinite(gx.sgd(0.5)))
+    params = {"$a$ \\oops{": np.ones(4), "stack": np.ones((3, 4, 4))}
+    state, history = tx.init(params), []
+    for size in 1, 2, np.nan:
+        grads = params | {"stack": np.reshape([1, size, 0], (3, 1, 1)) * params["stack"]}
+        state = tx.update(grads, state, params)[1]
+        history.append(gx.metrics(state))
+    ax = plot.layer_history(history, "grad_rms")
+    ax.figure.canvas.draw()
+    values, broken = (mesh.get_array() for mesh in ax.collections)
+    assert values.tolist() == [[1, 1, 1], [1, 1, 1], [1, 2, None], [None] * 3]
+    assert np.argwhere(~broken.mask).tolist() == [[2, 2]]
+    assert [label.get_text() for label in ax.get_yticklabels()] == list(params)
+    assert len(plot.layer_history(history, pattern="stack").collections[0].get_array()) == 3
+    with pytest.raises(TypeError, match="monitor"):
+        plot.layer_history([gx.metrics(gx.sgd(0.1).init(params))])
