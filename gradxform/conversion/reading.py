@@ -16,7 +16,7 @@ from gradxform.trees.paths import FlatTree, PyTree
 
 TOTALS = ("mass", "weight_sum", "max_rate")  # the scalars that belong to averaged weights
 # Settings and bookkeeping, which the new optimizer may do without.
-DISPOSABLE_ARRAYS = {"records", *optax_dialect.DISPOSABLE_ARRAYS}
+DISPOSABLE_ARRAYS = {"records", "figures", *optax_dialect.DISPOSABLE_ARRAYS}
 DISPOSABLE = {"count", "last_learning_rate", "skipped_steps", "micro_step", "weight", *TOTALS}
 DISPOSABLE |= DISPOSABLE_ARRAYS | optax_dialect.DISPOSABLE_SCALARS
 
@@ -34,13 +34,14 @@ def read(state: PyTree, flat: FlatTree, optimizer: str | None = None) -> list[Re
     def visit(node: Any, where: Key, parent: Record | None) -> Iterator[Record]:
         place = tuple(name for name in where if our_name(name) != "inner")
         record, inside = Record(node, children(node), where, place, parent), {}
+        is_state = not {"count", "inner"}.isdisjoint(map(our_name, record.fields))  # not groups
         for field, child in record.fields.items():
             found, name = _arrays(child), our_name(field, record.fields)
             if not found or _is_format(field, record.fields):
                 continue
             if is_slot(found) and name not in DISPOSABLE:
                 _add_slot(record, field, paths)
-            elif () in found or name in DISPOSABLE_ARRAYS:
+            elif () in found or (is_state and name in DISPOSABLE_ARRAYS):
                 record.extras |= {(name, *k): ((*where, field, *k), x) for k, x in found.items()}
                 record.first_count += optax_dialect.FIRST_COUNTS.get(field, 0)
             else:

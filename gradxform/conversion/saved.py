@@ -24,7 +24,10 @@ class Saved:
         self.unused: dict[str, list[Entry]] = collections.defaultdict(list)
         for entry in self.entries + optax_dialect.implied(self.entries):
             self.unused[entry.path].append(entry)
-        self._extras = [(record, name) for record in self.records for name in record.extras]
+        self._extras: dict[Key, list[Record]] = collections.defaultdict(list)
+        for record in self.records:
+            for name in record.extras:
+                self._extras[name].append(record)
 
     def _real_steps(self, given: int | None) -> int:
         """A counter outside a window of accumulation counts calls, so the deepest one is right."""
@@ -55,12 +58,13 @@ class Saved:
 
     def take_extra(self, name: Key, place: Key, shape: tuple[int, ...]) -> Any:
         """The saved array of this name that is no slot, if there is one."""
-        named = [record for record, other in self._extras if other == name]
-        found = [record for record in named if record.place == place]
-        if not (found := found or (named if name != ("last_learning_rate",) else [])):
+        found = [record for record in self._extras[name] if record.place == place]
+        if name != ("last_learning_rate",):  # Another group's rate would be wrong.
+            found = found or self._extras[name]
+        if not found:
             return None
-        self._extras.remove((found[0], name))
         key, value = found[0].extras[name]
+        self._extras[name].remove(found[0])
         if value.shape != shape:
             raise ValueError(
                 f"The saved '{'/'.join(key)}' has shape {value.shape}, but `tx` needs {shape}. "
@@ -102,8 +106,8 @@ class Saved:
                 f"{what}, and `tx` has no slot for it. Keep the optimizer that saved it, freeze "
                 "the leaf, or set that slot to `None` in the saved state."
             )
-        for record, name in self._extras:
-            key, value = record.extras[name]
+        for name, records in ((name, x) for name, x in self._extras.items() if x):
+            key, value = records[0].extras[name]
             # The slot of a leaf named "weight" must not pass for a wrapper's scalar.
             if name[0] not in (DISPOSABLE_ARRAYS if value.ndim else DISPOSABLE):
                 raise ValueError(

@@ -46,9 +46,9 @@ def test_the_state_of_an_nnx_optimizer_converts():
     assert_close(jax.tree.leaves(state.mu), [np.full(3, 0.1), np.full((2, 3), 0.1)])
 
 
-def test_a_group_named_like_a_slots_scales_carries_over():
-    params = {"kernel": jnp.ones(3), "logit_scale": jnp.ones(2)}
-    tx = gx.groups({"*_scale": gx.adam(), "*": gx.adam()})
+def test_groups_named_like_a_states_fields_carry_over():
+    params = {"kernel": jnp.ones(3), "logit_scale": jnp.ones(2), "figures": jnp.ones(2)}
+    tx = gx.groups({"*_scale": gx.adam(), "figures": gx.adam(), "*": gx.adam()})
     saved = tx.update(params, tx.init(params))[1]
     for form in saved, untyped(saved):
         assert_same(gx.convert(form, tx, params), saved)

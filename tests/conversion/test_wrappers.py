@@ -101,3 +101,19 @@ def test_a_freeze_that_optax_hides_is_explained():
     frozen = gx.freeze(gx.adam(RATE), BIAS)
     with pytest.raises(ValueError, match="cannot see a `freeze` inside optax's wrappers"):
         gx.convert(saved_by(ADAM), optax.chain(optax.identity(), frozen), PARAMS)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "tx", [gx.adam(RATE), ADAM, gx.accumulate(gx.sgd(RATE), 2)], ids=["ours", "optax", "window"]
+)
+def test_a_monitor_is_added_and_removed_without_complaint(tx):
+    assert_continues(tx, gx.monitor(tx))
+    assert_continues(gx.monitor(tx), tx)
+
+
+def test_a_monitors_figures_follow_their_leaves():
+    saved = saved_by(tx := gx.monitor(gx.adam(RATE)))
+    state = gx.convert(untyped(saved), gx.skip_nonfinite(gx.freeze(tx, BIAS)), PARAMS)
+    figures = gx.metrics(saved)["leaves"]["dense/kernel"]
+    assert_same(gx.metrics(state)["leaves"], {"dense/kernel": figures})
