@@ -24,10 +24,11 @@ pytestmark = pytest.mark.slow
 LIBRARIES = ["flax", "orbax"]
 FOLDERS = FIRST, SECOND, *_ = sorted((ROOT / "tests/checkpoints").iterdir())
 SAVED = [(folder, name) for folder in FOLDERS for name in recipes(folder)]
+IN_FLOAT32 = {"vector_8bit": "momentum", "mu_dtype": "adam", "auto_8bit": "auto"}
 
 
 def needs_convert(folder, name):
-    return name.endswith("bit") if folder == FIRST else name == "wide_8bit"
+    return name.endswith("bit") if folder == FIRST else (folder, name) == (SECOND, "wide_8bit")
 
 
 @functools.cache
@@ -62,8 +63,7 @@ def test_released_state_loads_whole_and_continues(folder, name):
         assert_close(new, expected, rtol=3 / 128, atol=3e-4)
         assert abs(np.mean(new["dense"]["kernel"] - expected["dense"]["kernel"])) < 5e-4
     elif name.endswith("bit") or name == "mu_dtype":
-        plain = {"vector_8bit": "momentum", "mu_dtype": "adam"}.get(name, "bfloat16")
-        plain = recipes(folder)[plain]
+        plain = (recipes(SECOND) | recipes(folder))[IN_FLOAT32.get(name, "bfloat16")]
         before = advance(folder, name, start(folder, name, plain), range(3), plain)
         after = advance(folder, name, before, range(3, 6), plain)
         ours = flat(new) - flat(params)
