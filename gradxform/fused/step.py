@@ -86,7 +86,7 @@ class FusedStep:
         return _Traced(self, params, state, args, keywords).run()
 
     def explain(self, params: PyTree, state: Any, *args: Any, **keywords: Any) -> Fusion:
-        """What a step with these arguments would do. Arrays may be `jax.ShapeDtypeStruct`s."""
+        """What a step with these arguments would do. An array may be a `jax.ShapeDtypeStruct`."""
         structure: Any
         leaves, structure = jax.tree.flatten((params, state, args, keywords))
         found = []

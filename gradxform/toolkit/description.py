@@ -31,7 +31,7 @@ from gradxform.trees.settings import is_users
 def describe(tx: Transform, params: PyTree) -> Description:
     """What `tx` will do to each leaf, and what its state will weigh, from shapes alone.
 
-    The parameters may be `jax.ShapeDtypeStruct`s, with or without shardings: nothing is allocated.
+    A parameter may be a `jax.ShapeDtypeStruct`, with or without a sharding: nothing is allocated.
     The result prints as a table, and has the `rows` and `state_bytes` as data. Leaves that differ
     only by a number in their paths share a row. Of an optax transformation it shows only the size.
 
