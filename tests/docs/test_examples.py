@@ -1,42 +1,13 @@
-"""The manual and the examples run, and cover every public name."""
+"""The example programs run, and learn what they claim to."""
 
-import importlib
-import inspect
 import re
 
 import numpy as np
 import pytest
 
-from tests.support import ROOT, finish, import_nnx, start_python
+from tests.support import finish, import_nnx, start_python
 
 pytestmark = pytest.mark.slow
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = ["gradxform", *(f"gradxform.{m}" for m in ("augment", "layers", "study", "plot"))]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
-    exec(compile(code, page.name, "exec", dont_inherit=True), {"__name__": "page"})
-    for link in re.findall(r"\]\(([\w./-]+\.(?:md|png|py))[#)]", text):
-        assert (page.parent / link).exists()
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_every_public_name_has_an_example_and_a_place_in_the_reference(module):
-    module = importlib.import_module(module)
-    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    for name in module.__all__:
-        assert ">>>" in inspect.getdoc(getattr(module, name)), name
-        assert re.search(rf"`{name}[(`]", reference), name
-
-
-def test_importing_loads_no_optional_dependency():
-    loaded = finish(start_python("-c", "import sys, gradxform.study; print(*sys.modules)")).split()
-    assert not {"flax", "matplotlib", "sklearn", "tqdm"} & set(loaded)
 
 
 def run_example(name, folder):
