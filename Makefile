@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 STEPS := $(VENV)/examples/bin/python -m benchmarks.steps
 
-.PHONY: demo test test-slow test-cuda lint bench bench-all bench-cuda race
+.PHONY: demo test test-slow test-cuda lint docs bench bench-all bench-cuda race
 
 demo: $(VENV)/demo/ready
 	$(<D)/bin/python -m examples.demo
@@ -24,6 +24,11 @@ lint: $(VENV)/test/ready
 	$(<D)/bin/ruff format --check .
 	$(<D)/bin/mypy
 	$(<D)/bin/lint-imports
+
+# Every warning, such as a broken link or anchor, is an error. A fresh build checks every page.
+docs: $(VENV)/docs/ready
+	rm -rf build/docs
+	$(<D)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
 
 bench: $(VENV)/examples/ready
 	$(STEPS)

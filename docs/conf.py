@@ -1,0 +1,52 @@
+"""Sphinx's settings for `make docs`.
+
+The site's sources are the repository's root, so the pages' relative links work in both places.
+"""
+
+import re
+import shutil
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+
+project = "gradxform"
+release = installed_version(project)
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+root_doc = "README"
+include_patterns = ["*.md", "docs/**"]
+myst_heading_anchors = 3
+
+default_role = "literal"  # Docstrings put code between single backticks, as Markdown does.
+add_module_names = False
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_typehints = "none"  # With their aliases expanded, the types would bury the arguments.
+napoleon_use_ivar = True
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_copy_source = False
+html_show_copyright = False
+
+# Each of these pages has a table of links, which becomes its part of the navigation.
+CONTENTS = {"README", "docs/api"}
+
+
+def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:
+    if page in CONTENTS:
+        links = re.findall(r"^\| \[(.+?)\]\((.+?)\)", source[0], re.MULTILINE)
+        entries = "".join(f"{title} <{path}>\n" for title, path in links)
+        source[0] += f"\n```{{toctree}}\n:hidden:\n{entries}```\n"
+
+
+def add_front_page(app: Sphinx, error: Any) -> None:
+    if error is None:
+        shutil.copy(Path(app.outdir, "README.html"), Path(app.outdir, "index.html"))
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", add_navigation)
+    app.connect("build-finished", add_front_page)
