@@ -9,13 +9,13 @@ from typing import Any, Literal, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradxform.engine.rule import Gradients, Leaf, Rule, Slots, Step
+from gradxform.engine.rule import Leaf, Rule, Slots, Step
 from gradxform.interop.transformation import transformation
 from gradxform.matrices.choice import AxesLike, Matrices
 from gradxform.matrices.kinds import LeafKind
 from gradxform.matrices.matrix import Matrix
 from gradxform.numerics.arguments import (
-    Rate,
+    NonNegative,
     Scalar,
     ScalarOrSchedule,
     check_annotated,
@@ -39,16 +39,19 @@ from gradxform.optimizers.soap import Soap, rotate_back
 from gradxform.storage.slot import Slot
 from gradxform.trees.masks import MaskLike
 from gradxform.trees.paths import FlatTree
+from gradxform.trees.settings import Settings
 from gradxform.wrappers.chain import chain
 
 Method = Literal["soap", "muon", "adam"]
 
 # Chosen by `benchmarks/race`, without its held-out workloads.
-MOMENTUM = 0.9
-WARM_UP = 0.1  # the share of a run over which the steps grow
-NOISE = 0.27  # the RMS of Nesterov momentum over that of gradients that are pure noise
+WARM_UP = 0.05  # the share of a run over which the steps grow
+GAIN = 4.0  # Momentum shrinks pure noise by about this factor, which the directions undo.
 PRETRAINED = 0.01  # a pretrained leaf's step over a fresh one's
-SOAP_WIDTH = 256  # SOAP takes a matrix whose shorter side is at most this long
+
+# SOAP takes a matrix with a thin side, or one that is small both ways. A longer side than this
+# never gets a square factor, so a transformer of width 768 has less state than under AdamW.
+THIN_SIDE, SHORT_SIDE, LONG_SIDE = 128, 256, 576
 
 # It only prevents division by zero, so that the scale of the loss does not matter. Much smaller
 # gradients could not be squared in float32.
@@ -64,7 +67,8 @@ def method_for(shape: tuple[int, ...], kind: LeafKind) -> Method:
     _, rows, columns = kind.matrix.shape(shape)
     if is_table(shape, kind) and rows > max(64, 4 * columns):
         return "adam"  # Most rows of a long table are seldom seen, and need a longer memory.
-    if min(rows, columns) <= SOAP_WIDTH:
+    short, long = sorted((rows, columns))
+    if short <= THIN_SIDE or (short <= SHORT_SIDE and long <= LONG_SIDE):
         return "soap"
     return "muon" if kind.kind == "matrix" else "adam"
 
@@ -92,6 +96,7 @@ class SizedSoap(Soap):
     grow while gradients agree, and shrink while they oscillate or after they stop.
     """
 
+    b3: Scalar  # the decay of the preconditioned gradient's mean square
     kinds: Matrices | None
     sizing: Sizing | None = None
     longest_ratio: int = 4
@@ -109,18 +114,18 @@ class SizedSoap(Soap):
 
     def rotates(self, length: int, other: int) -> bool:
         without_bias = length - 1
-        return without_bias <= min(max(64, self.longest_ratio * other), 4 * SOAP_WIDTH)
+        return without_bias <= min(max(64, self.longest_ratio * other), LONG_SIDE)
 
     def on_rows(self) -> Rule:
-        return SizedRows()
+        return SizedRows(self.b1)
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         assert self.sizing
         g, ahead, weights = self.advance(grad, slots, step)
         square = abs_sq(g * weights).mean((1, 2))
-        slots["mean_square"] = self.b2 * slots["mean_square"] + (1 - self.b2) * square
-        mean_square = slots["mean_square"] / (1 - self.b2 ** (step.count + 1.0))
-        factor = lax.rsqrt(mean_square[:, None, None] + self.eps) / NOISE
+        slots["mean_square"] = self.b3 * slots["mean_square"] + (1 - self.b3) * square
+        mean_square = slots["mean_square"] / (1 - self.b3 ** (step.count + 1.0))
+        factor = GAIN * lax.rsqrt(mean_square[:, None, None] + self.eps)
         factor *= self.sizing.size(param, (0,), slots)
         return rotate_back(ahead * weights * factor.astype(g.dtype), slots)
 
@@ -128,16 +133,17 @@ class SizedSoap(Soap):
 class SizedRows(Rule):
     """What stands in for `SizedSoap` on `Rows`: each row's momentum, times that row's size."""
 
+    b1: Scalar
     reach = "row"
     needs_params = True
     slots = {"rotated_mu": Slot()}
 
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         g = _unit_rows(grad)
-        slots["rotated_mu"] = MOMENTUM * slots["rotated_mu"] + (1 - MOMENTUM) * g
-        ahead = MOMENTUM * slots["rotated_mu"] + (1 - MOMENTUM) * g
+        slots["rotated_mu"] = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
+        ahead = self.b1 * slots["rotated_mu"] + (1 - self.b1) * g
         size = Sizing.of_rows(grad.shape).size(param, (0,), {})
-        return ahead * (size / NOISE).astype(grad.dtype)
+        return ahead * (GAIN * size).astype(grad.dtype)
 
 
 class FadingOrthogonalize(Orthogonalize):
@@ -171,16 +177,26 @@ def _unit_rows(x: Array) -> Array:
     return unit_rms(x.reshape(len(x), 1, -1), EPS).reshape(x.shape)
 
 
-class ScaleByRunLength(ScaleByLearningRate):
-    """Go downhill at `learning_rate / √steps`, with a linear warm-up and a linear fall to zero."""
+class RateSchedule(Settings):
+    """A linear warm-up to `scale / √steps`, and a linear fall to zero."""
+
+    steps: Any
+    scale: NonNegative
+
+    def __call__(self, count: Array) -> Array:
+        steps, done = (jnp.asarray(x, float) for x in (self.steps, count))
+        rising, falling = (done + 1) / WARM_UP, (steps - done) / (1 - WARM_UP)
+        return self.scale * lax.rsqrt(steps) * jnp.clip(jnp.minimum(rising, falling) / steps, 0, 1)
+
+
+class MomentumSchedule(Settings):
+    """From 0.8 to 0.95: gradients change quickly at first, and are mostly noise by the end."""
 
     steps: Any
 
-    def prepare(self, count: Array, grads: Gradients) -> Array:
+    def __call__(self, count: Array) -> Array:
         steps, done = (jnp.asarray(x, float) for x in (self.steps, count))
-        rising, falling = (done + 1) / WARM_UP, (steps - done) / (1 - WARM_UP)
-        schedule = jnp.clip(jnp.minimum(rising, falling) / steps, 0, 1)
-        return self.learning_rate * schedule * lax.rsqrt(steps)
+        return 0.8 + 0.15 * jnp.minimum(done / steps, 1)
 
 
 @transformation
@@ -188,7 +204,7 @@ def auto(
     steps: int | Scalar,
     *,
     pretrained: MaskLike,
-    scale: ScalarOrSchedule = 1.0,
+    scale: Scalar = 1.0,
     weight_decay: ScalarOrSchedule = 0.0,
     mask: MaskLike | None = None,
     matrices: MaskLike | None = None,
@@ -198,9 +214,9 @@ def auto(
 
         p -= scale * schedule(t) / √steps * (size(p) * direction + weight_decay * p)
 
-    The size is that of `scale_by_param_size`. The direction is SOAP's for a matrix with a side of
-    at most 256, Muon's for a larger hidden matrix, and Adam's for any other leaf. The schedule
-    rises over the first tenth of the run and then falls to zero, where it stays.
+    The size is that of `scale_by_param_size`. The direction is SOAP's for a thin or small matrix,
+    Muon's for a larger hidden matrix, and Adam's for any other leaf. The schedule rises
+    over the first 5% of the run and then falls to zero, where it stays.
 
     Args:
         steps: The number of updates, not counting those that `accumulate` or a guard holds back.
@@ -226,7 +242,7 @@ def auto(
     Array([2., 2., 2.], dtype=float32)
     """
     check_number("steps", steps, "[1, inf)")
-    check_annotated("scale", scale, Rate)
+    check_annotated("scale", scale, NonNegative)
     if pretrained is None:
         raise TypeError(
             "`pretrained` must be False for a fresh model, True for a trained one, or a mask of "
@@ -238,16 +254,19 @@ def auto(
         return ByMethod(choice.chosen, choice.axes, methods=methods)
 
     soap, muon, adam = taken_by("soap"), taken_by("muon"), taken_by("soap", "muon").others()
+    b1 = MomentumSchedule(steps)
     direction = chain(
-        SizedSoap(MOMENTUM, 0.9, EPS, 10, None, kinds, mask=soap),
-        ScaleByMomentum(MOMENTUM, nesterov=True, mask=muon),
+        SizedSoap(
+            b1, 0.9, EPS, refresh_every=10, max_factor_size=None, b3=0.95, kinds=kinds, mask=soap
+        ),
+        ScaleByMomentum(0.9, nesterov=True, mask=muon),
         FadingOrthogonalize(EPS, rms=1.0, mask=muon),
-        ScaleByAdam(MOMENTUM, 0.99, EPS, nesterov=True, mask=adam),
-        Scale(1 / NOISE, mask=adam),
+        ScaleByAdam(b1, 0.99, EPS, nesterov=True, mask=adam),
+        Scale(GAIN, mask=adam),
         ScaleByParamSize(kinds, mask=soap.others()),
     )
     return chain(
         decayed(direction, weight_decay, mask),
         Scale(PRETRAINED, mask=pretrained),
-        ScaleByRunLength(scale, steps),
+        ScaleByLearningRate(RateSchedule(steps, scale)),
     )

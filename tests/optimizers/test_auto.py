@@ -25,13 +25,13 @@ def moved(tx, params, grads):
     return jax.tree.map(jnp.subtract, scan(tx, params, grads)[0], params)
 
 
-def test_the_schedule_rises_for_a_tenth_falls_to_zero_and_stays_there():
+def test_the_schedule_rises_then_falls_to_zero_and_stays_there():
     def body(carry, _):
         params, state = step(FRESH, *carry, jnp.ones(2))
         return (params, state), (gx.metrics(state)["learning_rate"], params)
 
     _, (rates, path) = jax.lax.scan(body, (jnp.ones(2), FRESH.init(jnp.ones(2))), length=120)
-    expected = np.concatenate([np.arange(1, 11) / 10, np.arange(90, 0, -1) / 90, np.zeros(20)])
+    expected = np.concatenate([np.arange(1, 6) / 5, np.arange(95, 0, -1) / 95, np.zeros(20)])
     assert_close(rates, expected / 10)
     assert_same(path[-1], path[99])
 
@@ -41,10 +41,11 @@ def test_a_vector_follows_the_equation():
     tx = gx.auto(30, pretrained=False, scale=2.0, weight_decay=0.1)
     m = v = 0
     for t, g in enumerate(grads, 1):
-        m, v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g * g
-        ahead = 0.9 * m / (1 - 0.9 ** (t + 1)) + 0.1 * g / (1 - 0.9**t)
-        direction = ahead / np.sqrt(v / (1 - 0.99**t)) / 0.27
-        rate = 2 * min(t / 3, (31 - t) / 27) / np.sqrt(30)
+        b = 0.8 + 0.15 * (t - 1) / 30
+        m, v = b * m + (1 - b) * g, 0.99 * v + 0.01 * g * g
+        ahead = b * m / (1 - b ** (t + 1)) + (1 - b) * g / (1 - b**t)
+        direction = 4 * ahead / np.sqrt(v / (1 - 0.99**t))
+        rate = 2 * min(t / 1.5, (31 - t) / 28.5, 1) / np.sqrt(30)
         p = p - rate * (np.sqrt(0.2 * max(0.2, rms(p))) * direction + 0.1 * p)
     assert_close(scan(tx, jnp.ones(5), jnp.float32(grads))[0], p, atol=1e-5)
 
@@ -67,7 +68,7 @@ def test_under_noise_a_matrix_steps_by_the_rate_times_its_size_and_then_fades(sh
 
 def test_shapes_pick_the_method():
     shapes = {
-        "narrow": {"kernel": (256, 1024), "bias": (1024,)},
+        "narrow": {"kernel": (256, 512), "bias": (512,)},
         "wide": {"kernel": (768, 768), "bias": (768,)},
         "embed": (5000, 64),
         "position_embed": (32, 64),
@@ -89,6 +90,7 @@ def test_shapes_pick_the_method():
 @pytest.mark.parametrize("width", [768, 1024, 4096])
 def test_a_wide_transformers_state_is_smaller_than_adamws(width):
     shapes = trees.transformer(width, 4, 50_000, 1024)
+    shapes["experts"] = {"up": {"kernel": (64, width, 256)}, "down": {"kernel": (64, 256, width)}}
     params = trees.fill(shapes, lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32))
     state = jax.eval_shape(FRESH.init, params)
     assert sum(x.size for x in jax.tree.leaves(state)) < 2 * sum(
@@ -120,7 +122,7 @@ def test_any_leaf_gets_a_step_downhill():
     params = trees.fill(shapes, jnp.zeros)
     grads = jax.tree.map(jnp.ones_like, params)
     updates, _ = jax.jit(FRESH.update)(grads, FRESH.init(params), params)
-    assert all(np.all((x > -0.01) & (x < 0)) for x in jax.tree.leaves(updates))
+    assert all(np.all((x > -0.02) & (x < 0)) for x in jax.tree.leaves(updates))
 
 
 def test_the_scale_of_the_loss_does_not_matter():
@@ -165,7 +167,7 @@ def test_a_finished_run_goes_on_under_a_longer_schedule():
     params, grads = jnp.ones(3), normal(0, 10, 3)
     finished, state = scan(gx.auto(10, pretrained=False), params, grads)
     extended, state = step(FRESH, finished, state, grads[0])
-    assert gx.metrics(state)["learning_rate"] == pytest.approx(0.1)
+    assert gx.metrics(state)["learning_rate"] == pytest.approx(0.1 * 90 / 95)
     assert np.all(extended != finished)
 
 
@@ -211,7 +213,7 @@ def test_a_bias_gets_a_bounded_step_beside_a_kernel_with_rows():
     rows = gx.Rows(jnp.array([1]), jnp.ones((1, 32)))
     grads = {"dense": {"kernel": rows, "bias": jnp.full(32, 1e6)}}
     updates, _ = FRESH.update(grads, FRESH.init(params), params)
-    assert 1e-4 < rms(updates["dense"]["bias"]) < 0.01
+    assert 1e-4 < rms(updates["dense"]["bias"]) < 0.02
 
 
 @pytest.mark.parametrize(
