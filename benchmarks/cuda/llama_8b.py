@@ -41,6 +41,7 @@ RECIPES = {
     "AdamW, 8 bits": Recipe(gx.compress(gx.adamw(LR), 8)),
     "clip + AdamW, 8 bits": Recipe(gx.compress(clipped.ours, 8)),
     "Muon, 8 bits": Recipe(gx.compress(gx.muon(LR), 8)),
+    "auto, 8 bits": Recipe(gx.compress(gx.auto(10_000, pretrained=False), 8)),
     "Adafactor, per_layer": Recipe(gx.adafactor(LR, per_layer=True)),
 }
 

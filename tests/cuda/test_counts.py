@@ -59,6 +59,12 @@ def test_muon():
     assert ours("muon").waits == 0
 
 
+def test_auto_needs_less_state_than_adamw_and_fewer_products_than_optaxs_muon():
+    assert ours("auto").state <= theirs("adamw").state
+    assert ours("auto").matmul <= theirs("auto").matmul
+    assert ours("auto").waits == 0
+
+
 def test_soaps_stacks_take_turns_with_the_scratch_memory():
     assert ours("soap").scratch < ours("soap").state
 

@@ -19,6 +19,7 @@ ADAMW, CLIPPED = RECIPES["AdamW, 8 bits"], RECIPES["clip + AdamW, 8 bits"]
         ("AdamW, 8 bits", 36),
         ("clip + AdamW, 8 bits", 36),
         ("Muon, 8 bits", 29),
+        ("auto, 8 bits", 29),
         ("Adafactor, per_layer", 20),
     ],
 )

@@ -49,6 +49,7 @@ FUSED = {
     "noise": (gx.chain(gx.gradient_noise(0.1, key=0), gx.momentum(0.1)), 1),
     "muon": (gx.muon(0.01, eps=1e-4), 1),
     "soap": (gx.soap(0.01, eps=1e-4), 1),
+    "auto": (gx.auto(100, pretrained=False), 1),
     "clip and guard": (gx.skip_nonfinite(gx.chain(gx.record_norm(), CLIP, adam())), 2),
     "recorded norms": (gx.chain(gx.record_norm(), adam(), gx.record_norm("step_norm")), 1),
     "two clips": (gx.chain(CLIP, gx.scale_by_momentum(), CLIP, gx.sgd(0.1)), 3),
