@@ -13,11 +13,12 @@ from jax.typing import ArrayLike
 from gradxform.numerics.arguments import as_key, check_number
 from gradxform.numerics.dtypes import widen_with_result_dtype
 from gradxform.toolkit.inputs import as_array, as_arrays
+from gradxform.trees.paths import PyTree
 
 __all__ = ["cutmix", "mixup"]
 
 
-def mixup(key: ArrayLike, x: Any, y: ArrayLike, alpha: ArrayLike) -> tuple[Any, jax.Array]:
+def mixup(key: ArrayLike, x: PyTree, y: ArrayLike, alpha: ArrayLike) -> tuple[PyTree, jax.Array]:
     """Blend each example and its label with a random partner's (Zhang et al., 2018).
 
     Each example keeps its own share, drawn from Beta(`alpha`, `alpha`); `alpha=0` mixes nothing.

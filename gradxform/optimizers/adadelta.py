@@ -6,12 +6,13 @@ from jax import Array
 from jax.lax import rsqrt
 
 from gradxform.engine.rule import Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import Decay, Positive, Scalar, ScalarOrSchedule
 from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.optimizers.regularizers import decayed
 from gradxform.optimizers.scaling import scale_by_learning_rate
 from gradxform.storage.slot import Slot
+from gradxform.trees.masks import MaskLike
 from gradxform.wrappers.chain import chain
 
 
@@ -47,8 +48,8 @@ def adadelta(
     rho: ScalarOrSchedule = 0.9,
     eps: Scalar = 1e-6,
     weight_decay: ScalarOrSchedule | None = None,
-    weight_decay_mask: Any = None,
-) -> Any:
+    weight_decay_mask: MaskLike | None = None,
+) -> Transformation:
     """AdaDelta (Zeiler, 2012): `d = g √(H + eps) / √(G + eps)`, `p -= lr d`.
 
     `G` is a running mean of `g²` and `H` one of the earlier `d²`, both with decay `rho`.

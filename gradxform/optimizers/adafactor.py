@@ -4,9 +4,10 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from gradxform.engine.rule import Gradients, Leaf, Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Decay,
     Finite,
@@ -24,6 +25,7 @@ from gradxform.numerics.sharding import require_whole
 from gradxform.numerics.xla import summable
 from gradxform.optimizers.sgd import sgd
 from gradxform.storage.slot import Slot
+from gradxform.trees.masks import MaskLike
 from gradxform.wrappers.chain import chain
 
 
@@ -160,14 +162,14 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     clipping_threshold: Scalar | None = 1.0,
     momentum: ScalarOrSchedule | None = None,
-    dtype_momentum: Any = jnp.float32,
+    dtype_momentum: DTypeLike = jnp.float32,
     weight_decay_rate: ScalarOrSchedule | None = None,
     eps: Scalar = 1e-30,
     factored: bool = True,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: MaskLike | None = None,
     *,
     per_layer: bool = False,
-) -> Any:
+) -> Transformation:
     """Adafactor (Shazeer and Stern, 2018): RMSProp with a mean square for each row and column.
 
     The mean's decay is `1 - t^-decay_rate`, with `t` counted from `decay_offset`. The direction is

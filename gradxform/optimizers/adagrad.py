@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradxform.engine.rule import Reach, Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     NonNegative,
     Positive,
@@ -86,7 +86,7 @@ def adagrad(
     eps_in_sqrt: bool = False,
     *,
     per_row: bool = False,
-) -> Any:
+) -> Transformation:
     """AdaGrad (Duchi et al., 2011): `h += g²`, `p -= lr g / (√h + eps)`.
 
     With `per_row`, `h` is one number for each index of a leaf's first axis, and adds the mean `g²`.

@@ -3,9 +3,10 @@
 from typing import Any
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Decay,
     NonNegative,
@@ -20,6 +21,7 @@ from gradxform.numerics.elementwise import abs_sq, safe_sqrt
 from gradxform.optimizers.regularizers import decayed
 from gradxform.optimizers.scaling import descend
 from gradxform.storage.slot import Slot
+from gradxform.trees.masks import MaskLike
 
 
 class ScaleByAdam(Rule):
@@ -66,7 +68,7 @@ def scale_by_adam(
     eps_hat: bool = False,
     *,
     eps_root: Scalar | None = None,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
 ) -> Rule:
     """The direction of `adam`, without the learning rate.
 
@@ -90,8 +92,8 @@ def adam(
     eps_hat: bool = False,
     *,
     eps_root: Scalar | None = None,
-    mu_dtype: Any = None,
-) -> Any:
+    mu_dtype: DTypeLike | None = None,
+) -> Transformation:
     """Adam (Kingma and Ba, 2015): `p -= lr m̂ / (√v̂ + eps)`.
 
     `m̂` and `v̂` are running means of `g` and `g²`, divided by `1 - b1ᵗ` and `1 - b2ᵗ`. `nesterov`
@@ -115,11 +117,11 @@ def adamw(
     nesterov: bool = False,
     eps_hat: bool = False,
     weight_decay: ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     *,
     eps_root: Scalar | None = None,
-    mu_dtype: Any = None,
-) -> Any:
+    mu_dtype: DTypeLike | None = None,
+) -> Transformation:
     """AdamW (Loshchilov and Hutter, 2019): `adam`, and `p -= lr weight_decay p` within `mask`.
 
     >>> tx = gx.adamw(0.5, weight_decay=0.25)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradxform.engine.rule import Leaf, Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.matrices.choice import AxesLike, Matrices
 from gradxform.matrices.kinds import LeafKind
 from gradxform.matrices.matrix import Matrix
@@ -209,7 +209,7 @@ def auto(
     mask: MaskLike | None = None,
     matrices: MaskLike | None = None,
     axes: AxesLike | None = None,
-) -> Any:
+) -> Transformation:
     """A whole optimizer for a run of `steps` real steps, with no learning rate to choose.
 
         p -= scale * schedule(t) / √steps * (size(p) * direction + weight_decay * p)

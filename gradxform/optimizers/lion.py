@@ -4,9 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from gradxform.engine.rule import Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Decay,
     Positive,
@@ -18,6 +19,7 @@ from gradxform.numerics.arguments import (
 from gradxform.optimizers.regularizers import decayed
 from gradxform.optimizers.scaling import descend
 from gradxform.storage.slot import Slot
+from gradxform.trees.masks import MaskLike
 
 
 class ScaleByLion(Rule):
@@ -48,7 +50,7 @@ class ScaleByLion(Rule):
 def scale_by_lion(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.99,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     mode: str = "hard",
     smooth_beta: Scalar | None = None,
@@ -73,10 +75,10 @@ def lion(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.99,
     weight_decay: ScalarOrSchedule = 1e-3,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     *,
-    mu_dtype: Any = None,
-) -> Any:
+    mu_dtype: DTypeLike | None = None,
+) -> Transformation:
     """Lion (Chen et al., 2023): `p -= lr (sign(b1 m + (1 - b1) g) + weight_decay p)`.
 
     Then `m = b2 m + (1 - b2) g`. `mask` selects the leaves that decay.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from gradxform.engine.rule import Rule, Slots, Step
 from gradxform.interop.transformation import Transformation, transformation
@@ -83,9 +84,9 @@ def scale_by_muon(
     *,
     nesterov: bool = True,
     consistent_rms: Scalar | None = None,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     adam_eps_root: Scalar | None = None,
-) -> Any:
+) -> Transformation:
     """The direction of `muon`, without weight decay or the learning rate.
 
     >>> state = gx.scale_by_muon().init({"bias": jnp.ones(4), "kernel": jnp.ones((4, 4))})
@@ -120,13 +121,13 @@ def muon(
     *,
     nesterov: bool = True,
     consistent_rms: Scalar | None = None,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     adam_weight_decay: ScalarOrSchedule | None = None,
     adam_eps_root: Scalar | None = None,
     adam_b1: ScalarOrSchedule | None = None,
     adam_b2: ScalarOrSchedule | None = None,
     weight_decay_mask: MaskLike | None = None,
-) -> Any:
+) -> Transformation:
     """Muon (Jordan et al., 2024) for hidden matrices and AdamW for the rest, at one learning rate.
 
     An m by n matrix moves along its orthogonalized Nesterov momentum times `0.2 √max(m, n)`, which

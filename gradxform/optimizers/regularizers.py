@@ -16,6 +16,7 @@ from gradxform.numerics.arguments import (
     check_annotated,
 )
 from gradxform.numerics.elementwise import safe_sqrt
+from gradxform.trees.masks import MaskLike
 from gradxform.wrappers.chain import chain
 
 
@@ -58,7 +59,7 @@ class GradientNoise(Rule):
 
 
 @transformation
-def weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Rule:
+def weight_decay(rate: ScalarOrSchedule, mask: MaskLike | None = None) -> Rule:
     """Add `rate * param` on the leaves that `mask` selects, by default all.
 
     Before an optimizer this is the L2 penalty. Just before `scale_by_learning_rate` it is AdamW's
@@ -73,7 +74,7 @@ def weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Rule:
 
 
 @transformation
-def l1_penalty(rate: ScalarOrSchedule, mask: Any = None) -> Rule:
+def l1_penalty(rate: ScalarOrSchedule, mask: MaskLike | None = None) -> Rule:
     """Add `rate * sign(param)` on the leaves that `mask` selects, by default all.
 
     >>> tx = gx.l1_penalty(0.5)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import (
     Decay,
     NonNegative,
@@ -103,7 +103,7 @@ def rmsprop(
     nesterov: bool = False,
     initial_scale: Scalar | None = None,
     bias_correction: bool = False,
-) -> Any:
+) -> Transformation:
     """RMSProp (Hinton, 2012): `h = decay h + (1 - decay) g²`, `p -= lr g / (√h + eps)`.
 
     `centered` divides by the running standard deviation instead. `momentum` acts before `lr`.

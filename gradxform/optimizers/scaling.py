@@ -1,6 +1,6 @@
 """Learning rates and other factors, which set the size of a step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -9,16 +9,19 @@ import numpy as np
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Leaf, Role, Rule, Slots, Step
-from gradxform.interop.transformation import Transformation, transformation
+from gradxform.interop.transformation import Transform, Transformation, transformation
 from gradxform.numerics.arguments import (
     Rate,
     ScalarOrSchedule,
     check_annotated,
     check_number,
 )
-from gradxform.trees.masks import FirstMatch, Partition
+from gradxform.trees.masks import FirstMatch, Partition, PatternLike
 from gradxform.trees.paths import describe
 from gradxform.wrappers.chain import chain
+
+# A number, a schedule, or a vector with one number for each layer of a stack.
+Factor = ScalarOrSchedule | Sequence[float] | np.ndarray
 
 
 class Scale(Rule):
@@ -86,7 +89,7 @@ class ScaleByLearningRate(Rule):
 @transformation
 def scale_by_learning_rate(
     learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
-) -> Any:
+) -> Transform:
     """Multiply by `-learning_rate`, a number or a function of the step counted from 0.
 
     With `flip_sign=False` it keeps the sign, and with no rate it does nothing.
@@ -102,7 +105,7 @@ def scale_by_learning_rate(
 
 
 @transformation
-def scale_by_path(factors: Mapping[Any, Any]) -> Any:
+def scale_by_path(factors: Mapping[str, Factor] | Mapping[PatternLike, Factor]) -> Transformation:
     """Multiply each leaf by the factor of the first pattern that matches it, if any does.
 
     A factor is a number, a schedule, or a vector that runs along the leaf's first axis, for scanned
@@ -115,6 +118,7 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Any:
     {'head': -1.0, 'layers': [-0.25, -0.5]}
     """
     partition, rules = Partition.of(factors), []
+    factor: Any
     for index, factor in enumerate(factors.values()):
         mask = FirstMatch(partition, index)
         is_vector = isinstance(factor, list | tuple) or getattr(factor, "ndim", 0) > 0

@@ -3,9 +3,10 @@
 from typing import Any
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from gradxform.engine.rule import Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.numerics.arguments import Decay, ScalarOrSchedule, as_float_dtype
 from gradxform.optimizers.scaling import descend
 from gradxform.storage.slot import Slot
@@ -32,7 +33,10 @@ class ScaleByMomentum(Rule):
 
 @transformation
 def scale_by_momentum(
-    momentum: ScalarOrSchedule = 0.9, nesterov: bool = False, *, accumulator_dtype: Any = None
+    momentum: ScalarOrSchedule = 0.9,
+    nesterov: bool = False,
+    *,
+    accumulator_dtype: DTypeLike | None = None,
 ) -> Rule:
     """The direction of `momentum` or `nesterov`, without the learning rate.
 
@@ -48,8 +52,8 @@ def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule | None = None,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
-) -> Any:
+    accumulator_dtype: DTypeLike | None = None,
+) -> Transformation:
     """Gradient descent: `p -= lr g`. Given `momentum`, it is `momentum` or `nesterov`.
 
     >>> tx = gx.sgd(0.25)
@@ -63,7 +67,7 @@ def sgd(
 
 
 @transformation
-def momentum(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Any:
+def momentum(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Transformation:
     """The heavy ball (Polyak, 1964): `a = momentum a + g`, `p -= lr a`.
 
     >>> tx = gx.momentum(1.0, momentum=0.5)
@@ -75,7 +79,7 @@ def momentum(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) 
 
 
 @transformation
-def nesterov(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Any:
+def nesterov(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9) -> Transformation:
     """Nesterov's momentum: `a = momentum a + g`, `p -= lr (g + momentum a)`.
 
     The parameters are the classical method's look-ahead point (Sutskever et al., 2013).

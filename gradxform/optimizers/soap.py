@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradxform.engine.rule import Rule, Slots, Step
-from gradxform.interop.transformation import transformation
+from gradxform.interop.transformation import Transformation, transformation
 from gradxform.matrices.choice import AxesLike, Matrices
 from gradxform.numerics.arguments import (
     Decay,
@@ -190,7 +190,7 @@ def scale_by_soap(
     refresh_every: int = 10,
     max_factor_size: int | None = None,
     paper: bool = False,
-) -> Any:
+) -> Transformation:
     """The direction of `soap`, without weight decay or the learning rate.
 
     >>> tx, grad = gx.scale_by_soap(), 50 * jnp.eye(4)
@@ -224,7 +224,7 @@ def soap(
     refresh_every: int = 10,
     max_factor_size: int | None = None,
     paper: bool = False,
-) -> Any:
+) -> Transformation:
     """SOAP (Vyas et al., 2024) for hidden matrices and AdamW for the rest, at one learning rate.
 
     A matrix keeps running means of `G Gᵀ` and `Gᵀ G`, with decay `b2`, and finds their eigenbases

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gradxform.numerics.dtypes import is_smaller
 from gradxform.numerics.sharding import mesh_of, split, split_spec
@@ -42,7 +43,7 @@ class Storage(Settings):
             return Bfloat16Bits() if bits == 16 else Codes.of(slot.nonnegative, shape, blocks())
         if slot.dtype is None or bits < 32:
             return Floats(dtype)
-        if (dtype.kind == "c") != (slot.dtype.kind == "c"):
+        if (dtype.kind == "c") != (jnp.dtype(slot.dtype).kind == "c"):
             raise TypeError(
                 f"A {dtype} slot cannot be stored as {slot.dtype}. Leave its dtype out."
             )

@@ -1,9 +1,11 @@
 """How a rule declares an array of state."""
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from gradxform.numerics.arguments import Scalar, as_float_dtype
 from gradxform.trees.settings import Settings
@@ -31,8 +33,8 @@ class Slot(Settings):
 
     nonnegative: bool = False
     initial: Scalar | Callable[[jax.Array], jax.Array] = 0.0
-    axes: tuple[Any, ...] | None = None
-    dtype: Any = None
+    axes: tuple[int | EllipsisType, ...] | None = None
+    dtype: DTypeLike | None = None
     compress: bool = True
 
     def __post_init__(self) -> None:

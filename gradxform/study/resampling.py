@@ -12,9 +12,10 @@ from gradxform.numerics.arguments import as_key
 from gradxform.numerics.random import mix
 from gradxform.study.trees import as_examples, is_traced, take
 from gradxform.toolkit.inputs import names_in
+from gradxform.trees.paths import PyTree
 
 
-def bootstrap(key: ArrayLike, data: Any) -> Any:
+def bootstrap(key: ArrayLike, data: PyTree) -> PyTree:
     """Draw as many examples as `data` has, with replacement. For many samples, `vmap` over keys.
 
     String labels come back as strings or, under `jit` and `vmap`, as class numbers.

@@ -19,6 +19,7 @@ from gradxform.study.divergence import all_finite, blame_data, has_diverged, voi
 from gradxform.study.resampling import split_folds
 from gradxform.study.trees import as_examples, count_examples, is_traced, map_in_chunks, take
 from gradxform.toolkit.inputs import names_in, to_numpy
+from gradxform.trees.paths import PyTree
 
 
 class Search(NamedTuple):
@@ -46,8 +47,8 @@ class Search(NamedTuple):
 
 def cross_validate(
     learn: Callable[..., Any],
-    loss_fn: Callable[[Any, Any], ArrayLike],
-    data: Any,
+    loss_fn: Callable[[PyTree, PyTree], ArrayLike],
+    data: PyTree,
     grid: Mapping[str, Any],
     *,
     key: ArrayLike,

@@ -18,6 +18,7 @@ from gradxform.study.divergence import Judged, all_finite, blame_data
 from gradxform.study.epochs import Loop, Run
 from gradxform.study.trees import is_traced
 from gradxform.toolkit.inputs import names_in
+from gradxform.trees.paths import PyTree
 
 # A training loss that ends this many times above where it began has diverged, though it is finite.
 BLOW_UP = 1000
@@ -75,16 +76,16 @@ class Fit(Judged):
 
 def fit(
     loss_fn: Callable[..., Any],
-    params: Any,
+    params: PyTree,
     optimizer: optax.GradientTransformation,
-    data: Any,
+    data: PyTree,
     *,
     epochs: int,
     batch_size: int,
     key: ArrayLike,
-    state: Any = None,
+    state: optax.OptState | None = None,
     weights: ArrayLike | None = None,
-    validation: Any = None,
+    validation: PyTree | None = None,
     validation_weights: ArrayLike | None = None,
     patience: int | None = None,
     min_delta: ArrayLike = 0.0,

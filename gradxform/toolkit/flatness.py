@@ -13,7 +13,7 @@ from gradxform.numerics.dtypes import widen
 from gradxform.numerics.xla import summable
 from gradxform.toolkit.perturbation import perturb
 from gradxform.trees.norm import global_norm
-from gradxform.trees.paths import FlatTree, floats_in
+from gradxform.trees.paths import FlatTree, PyTree, floats_in
 
 
 def sam(
@@ -44,7 +44,7 @@ def sam(
 
 
 def sharpness(
-    loss_fn: Callable[[Any], jax.Array], params: Any, key: ArrayLike, *, iterations: int = 100
+    loss_fn: Callable[[PyTree], jax.Array], params: PyTree, key: ArrayLike, *, iterations: int = 100
 ) -> jax.Array:
     """Return the largest eigenvalue of the Hessian of `loss_fn(params)`.
 

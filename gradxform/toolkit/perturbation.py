@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from gradxform.numerics import random
 from gradxform.numerics.arguments import Scalar, as_key, check_number
@@ -13,7 +14,7 @@ from gradxform.toolkit.inputs import as_array, to_numpy
 from gradxform.trees.paths import FlatTree, PyTree, floats_in
 
 
-def perturb(key: Any, tree: PyTree, std: Scalar) -> PyTree:
+def perturb(key: ArrayLike, tree: PyTree, std: Scalar) -> PyTree:
     """Add independent Gaussian noise of deviation `std` to each floating-point leaf of `tree`.
 
     Other leaves, such as labels and an Equinox layer's settings, are left alone. Dtypes are kept.

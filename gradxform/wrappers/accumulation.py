@@ -11,7 +11,7 @@ from gradxform.engine.context import Context, both
 from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Leaf
 from gradxform.engine.stage import Held, Stage, Wrapper
-from gradxform.interop.transformation import as_stage, transformation
+from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics import xla
 from gradxform.numerics.arguments import check_count
 from gradxform.numerics.dtypes import working_dtype
@@ -25,7 +25,7 @@ from gradxform.trees.paths import FlatTree, Leaves, PyTree, find, is_hole, only
 
 
 @transformation
-def accumulate(tx: Any, every: int) -> Stage:
+def accumulate(tx: Transform, every: int) -> Stage:
     """Run `tx` once in `every` calls, on the mean of their gradients. Other updates are zero.
 
     `update(..., weight=n)` weights a micro-batch, by its number of examples or tokens say, so that

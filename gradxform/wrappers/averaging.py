@@ -15,7 +15,7 @@ from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Role, Rule
 from gradxform.engine.stage import Held, Stage, Wrapper
 from gradxform.engine.units import Unit
-from gradxform.interop.transformation import as_stage, transformation
+from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics.arguments import (
     Decay,
     Scalar,
@@ -39,7 +39,7 @@ _SECOND_SCHEDULE = (
 
 
 @transformation
-def average(tx: Any, decay: ScalarOrSchedule) -> Stage:
+def average(tx: Transform, decay: ScalarOrSchedule) -> Stage:
     """Train as `tx` does, and keep an exponential average of the weights for `eval_params`.
 
     The average is corrected for its start, and advances once for each real step.
@@ -57,7 +57,7 @@ def average(tx: Any, decay: ScalarOrSchedule) -> Stage:
 
 
 @transformation
-def schedule_free(tx: Any, *, beta: Scalar = 0.9) -> Stage:
+def schedule_free(tx: Transform, *, beta: Scalar = 0.9) -> Stage:
     """Replace the decay of a learning rate by averaging (Defazio et al., 2024).
 
     `tx` moves a sequence `z`, whose mean `x` is what `eval_params` returns. The parameters, where

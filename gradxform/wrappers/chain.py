@@ -1,15 +1,13 @@
 """`chain`: transforms in sequence."""
 
-from typing import Any
-
 from gradxform.engine.chain import join
 from gradxform.engine.plan import Plan
 from gradxform.engine.stage import Stage
-from gradxform.interop.transformation import as_stage, transformation
+from gradxform.interop.transformation import Transform, as_stage, transformation
 
 
 @transformation
-def chain(*txs: Any) -> Stage:
+def chain(*txs: Transform) -> Stage:
     """Apply gradxform transforms, optax transforms and rules in order.
 
     Neighbouring gradxform transforms become one sequence with one state.

@@ -13,7 +13,7 @@ from gradxform.trees.paths import FlatTree, PyTree, describe, find, is_hole
 from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 
 
-def eval_params(state: Any, params: PyTree) -> PyTree:
+def eval_params(state: optax.OptState, params: PyTree) -> PyTree:
     """The weights to evaluate: those of `average` or `schedule_free`, in float32, or `params`.
 
     It reads the state of `optax.contrib.schedule_free` too.

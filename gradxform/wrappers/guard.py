@@ -9,13 +9,13 @@ import optax
 from gradxform.engine.context import Context
 from gradxform.engine.plan import Plan
 from gradxform.engine.stage import Stage, Wrapper
-from gradxform.interop.transformation import as_stage, transformation
+from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import Leaves
 
 
 @transformation
-def skip_nonfinite(tx: Any) -> Stage:
+def skip_nonfinite(tx: Transform) -> Stage:
     """Skip each step in which a gradient is NaN or infinite, and count it.
 
     A skipped step changes neither the parameters nor the state of `tx`. A gradient that is huge

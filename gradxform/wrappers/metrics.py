@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gradxform.engine.state import State
 from gradxform.interop.optax_stage import OptaxState
@@ -16,7 +17,7 @@ from gradxform.wrappers.monitoring import MonitorState
 BUILT_IN_METRICS = {"step", "learning_rate", "skipped_steps", "groups", "leaves"}
 
 
-def metrics(state: Any) -> dict[str, Any]:
+def metrics(state: optax.OptState) -> dict[str, Any]:
     """The scalars worth logging, from any state that holds a gradxform transform's.
 
     - `step`: how many updates the optimizer has applied.

@@ -14,15 +14,23 @@ from gradxform.engine.plan import Plan
 from gradxform.engine.rule import Leaf, Rule
 from gradxform.engine.stage import Stage, Wrapper
 from gradxform.interop.optax_stage import CANNOT_DELAY, OptaxStage
-from gradxform.interop.transformation import as_stage, transformation
+from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics.arguments import check_count
 from gradxform.trees.checks import FRESH_STATE, float_leaves
-from gradxform.trees.masks import Difference, Mask, Partition, as_mask, near_paths
+from gradxform.trees.masks import (
+    Difference,
+    Mask,
+    MaskLike,
+    Partition,
+    PatternLike,
+    as_mask,
+    near_paths,
+)
 from gradxform.trees.paths import Leaves, describe, only
 
 
 @transformation
-def groups(by_pattern: Mapping[Any, Any]) -> Stage:
+def groups(by_pattern: Mapping[str, Transform] | Mapping[PatternLike, Transform]) -> Stage:
     """Give each leaf the transform of the first pattern that matches its path.
 
     A leaf with no group is an error, as is a pattern that takes no leaf. End with `"*"` for
@@ -39,12 +47,12 @@ def groups(by_pattern: Mapping[Any, Any]) -> Stage:
 
 @transformation
 def freeze(
-    tx: Any = None,
-    pattern: Any = None,
+    tx: Transform | MaskLike | None = None,
+    pattern: MaskLike | None = None,
     *,
     until: int | None = None,
-    except_for: Any = None,
-    mask: Any = None,
+    except_for: MaskLike | None = None,
+    mask: MaskLike | None = None,
 ) -> Stage:
     """Hide the leaves that `pattern` selects from `tx`, and give them a zero update.
 

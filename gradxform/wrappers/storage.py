@@ -6,13 +6,13 @@ import jax
 
 from gradxform.engine.stage import Stage
 from gradxform.interop.optax_stage import CANNOT_COMPRESS, OptaxStage
-from gradxform.interop.transformation import as_stage, transformation
+from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics.arguments import check_count
 from gradxform.storage.policy import Storage
 
 
 @transformation
-def compress(tx: Any, bits: int) -> Stage:
+def compress(tx: Transform, bits: int) -> Stage:
     """Store every slot of `tx` in 16 or 8 bits. Arithmetic stays in float32.
 
     Leaves of fewer than 256 elements, and the buffer of `accumulate`, stay in float32.
@@ -29,7 +29,7 @@ def compress(tx: Any, bits: int) -> Stage:
 
 
 @transformation
-def shard_state(tx: Any, axis: str) -> Stage:
+def shard_state(tx: Transform, axis: str) -> Stage:
     """Split every slot of `tx` over the replicas along a mesh axis (ZeRO-1).
 
     Each replica updates its share, and its share of Muon's and SOAP's matrices. Parameters and
@@ -46,7 +46,7 @@ def shard_state(tx: Any, axis: str) -> Stage:
 
 
 @transformation
-def offload(tx: Any) -> Stage:
+def offload(tx: Transform) -> Stage:
     """Keep every slot of `tx` in the host's memory. Slots visit the device a leaf at a time.
 
     >>> gx.offload(gx.adam()).init(jnp.ones(4)).mu.sharding.memory_kind
