@@ -18,7 +18,8 @@ PARAMS = {"b": np.float32([0.5, -1]), "w": np.float32([[1, -2], [3, 0.5]])}
 GRADS = jax.tree.map(
     lambda x: np.float32(np.random.default_rng(0).normal(size=(4, *x.shape))), PARAMS
 )
-NAMESAKES = sorted(set(gx.__all__) & set(dir(optax)) - {"chain"})
+# `optax.monitor` is another kind of thing: a stage that records measures of the updates.
+NAMESAKES = sorted(set(gx.__all__) & set(dir(optax)) - {"chain", "monitor"})
 DIFFERENT_DEFAULTS = {"decay", "eps", "eps_in_sqrt", "initial_accumulator_value"}
 
 
