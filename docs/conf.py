@@ -17,6 +17,7 @@ release = installed_version(project)
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
 include_patterns = ["*.md", "docs/**"]
+exclude_patterns = [".*", "build"]  # Do not search the virtual environments.
 myst_heading_anchors = 3
 
 default_role = "literal"  # Docstrings put code between single backticks, as Markdown does.
@@ -28,6 +29,7 @@ napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}  # to fit 100 columns
 html_copy_source = False
 html_show_copyright = False
 
@@ -42,6 +44,11 @@ def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:
         source[0] += f"\n```{{toctree}}\n:hidden:\n{entries}```\n"
 
 
+def skip_tuple_fields(app: Sphinx, kind: str, name: str, member: Any, *_: Any) -> bool | None:
+    """Python gives each field of a named tuple a docstring that says nothing."""
+    return str(member.__doc__).startswith("Alias for field number") or None
+
+
 def add_front_page(app: Sphinx, error: Any) -> None:
     if error is None:
         shutil.copy(Path(app.outdir, "README.html"), Path(app.outdir, "index.html"))
@@ -49,4 +56,5 @@ def add_front_page(app: Sphinx, error: Any) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_navigation)
+    app.connect("autodoc-skip-member", skip_tuple_fields)
     app.connect("build-finished", add_front_page)
