@@ -121,7 +121,22 @@ class Step(NamedTuple):
 class Rule(Settings):
     """The mathematics of a transform for one array. `gx.chain(rule)` lifts it to any pytree.
 
-    Annotated fields are its settings. Every rule also takes `mask=`; other leaves pass it by.
+    Annotated fields are its settings. Every rule also takes `mask=`, and leaves the gradients of
+    the other leaves unchanged. A subclass can set these class attributes:
+
+    - `reach`: what `update` reads to compute one element. It is "element", "row" (its index on the
+      first axis), "matrix", "leaf", or "tree" if it reads `grads()`. `grads.norm()` and `step.rms`
+      do not count. `Rows` and `fused_step` pass part of a leaf if the reach allows it.
+    - `needs_params`: whether an update without `params` is an error.
+    - `rms_of`: "grad" or "param", the array that `step.rms` measures. If the rule has a true field
+      `per_layer`, each layer of a stack has its own.
+    - `stacked`: whether to run on all matrices of one shape together. Every array then has the
+      shape (matrices, rows, columns).
+    - `monotone`: whether `update`, given upper bounds on the magnitudes of the gradient and the
+      slots, gives upper bounds on the new slots, or on its result if it has none. 8-bit slots then
+      need only one pass.
+    - `role`: what the rule does to a gradient, such as "direction" or "scale". The `prepare` of a
+      "learning_rate" returns the rate, and that of a "record" the scalar to show in `metrics`.
 
     >>> class Smooth(gx.Rule):
     ...     decay: float
@@ -136,20 +151,11 @@ class Rule(Settings):
 
     mask: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
-    # How far `update` looks to compute one element: at that element, its row (its index on the
-    # first axis), its matrix, its leaf, or through `grads()` the whole tree. `grads.norm()` and
-    # `step.rms` do not count. `Rows` and `fused_step` pass part of a leaf if this allows it.
     reach: ClassVar[Reach | None] = None
     needs_params: ClassVar[bool] = False
-    # Which of the leaf's arrays `step.rms` measures. With a true field `per_layer`, each layer of a
-    # stack has its own.
     rms_of: ClassVar[Literal["grad", "param"] | None] = None
-    # Run on matrices of one shape together: every array has the shape (matrices, rows, columns).
     stacked: ClassVar[bool] = False
-    # Given upper bounds on the magnitudes of the gradient and the slots, `update` gives upper
-    # bounds on the new slots, or on its result if it has none. 8-bit slots then need one pass.
     monotone: ClassVar[bool] = False
-    # A learning rate's `prepare` returns the rate, and a record's the scalar to show in `metrics`.
     role: ClassVar[Role | None] = None
 
     def __post_init__(self) -> None:
@@ -183,7 +189,7 @@ class Rule(Settings):
         return self
 
     def specialize(self, leaf: Leaf) -> Self:
-        """The same for settings that depend on a leaf's shape, dtype or layers: see `replace`."""
+        """The rule to run on a leaf of this shape, dtype and layers, made with `self.replace`."""
         return self.for_leaf(leaf.path)
 
     def on_rows(self) -> "Rule":

@@ -54,7 +54,9 @@ def sgd(
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
 ) -> Transformation:
-    """Gradient descent: `p -= lr g`. Given `momentum`, it is `momentum` or `nesterov`.
+    """Gradient descent: `p -= lr g`.
+
+    With a `momentum`, this is the optimizer `momentum`, or `nesterov` if that flag is set.
 
     >>> tx = gx.sgd(0.25)
     >>> float(tx.update(2.0, tx.init(0.0))[0])

@@ -26,11 +26,11 @@ class Ensemble(Judged):
 
     Attributes:
         members: The models, stacked along a new first axis.
-        weights: Each member's say. A member that diverged has none.
+        weights: Each member's weight in the result, which is zero if it diverged.
         predict_fn: The `predict` function of one member.
         combine: "mean" or "vote".
         classes: The label of each column of scores; empty for a regression.
-        diverged: Whether no member has a say. Only under `jit` or `vmap` is that not an error.
+        diverged: Whether all weights are zero. That is an error, except under `jit` or `vmap`.
 
     >>> from gradxform import study
     >>> pair = study.Ensemble(jnp.array([1.0, 3.0]), jnp.ones(2), jnp.multiply, "mean")

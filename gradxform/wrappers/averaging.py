@@ -42,7 +42,8 @@ _SECOND_SCHEDULE = (
 def average(tx: Transform, decay: ScalarOrSchedule) -> Stage:
     """Train as `tx` does, and keep an exponential average of the weights for `eval_params`.
 
-    The average is corrected for its start, and advances once for each real step.
+    The average advances once for each real step. It is corrected for its start, so early in a run
+    it is close to the current weights, and it does not suit a target network.
 
     >>> tx, weight = gx.average(gx.sgd(1.0), decay=0.5), 0.0
     >>> state = tx.init(weight)

@@ -16,7 +16,8 @@ from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 def eval_params(state: optax.OptState, params: PyTree) -> PyTree:
     """The weights to evaluate: those of `average` or `schedule_free`, in float32, or `params`.
 
-    It reads the state of `optax.contrib.schedule_free` too.
+    It reads the state of `optax.contrib.schedule_free` too. Recompute batch normalization's
+    statistics for averaged weights, and resume a run from `params`, not from this result.
 
     >>> gx.eval_params(gx.adam().init(2.0), 2.0)
     2.0
