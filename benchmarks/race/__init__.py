@@ -1,1 +1,1 @@
-"""Five optimizers race to a fixed score on five workloads: `python -m benchmarks.race`."""
+"""Optimizers race to a fixed score on eleven workloads: `python -m benchmarks.race`."""

@@ -28,12 +28,9 @@ def search(
 ) -> Result:
     """Tune from a usual rate and length, and then count the steps on three fresh seeds."""
 
-    def on_seed(rate: float, steps: int, seed: int) -> float:
-        value = train(rate, steps, seed)
-        return max(value, 1e-30) if math.isfinite(value) else math.inf
-
     def score(rate: float, steps: int) -> float:
-        return statistics.geometric_mean(on_seed(rate, steps, -i) for i in range(tuning_seeds))
+        runs = (on_seed(train, rate, steps, -i) for i in range(tuning_seeds))
+        return statistics.geometric_mean(runs)
 
     longest, steps = PATIENCE * steps, steps // 3
     rate, grid = best_rate(functools.partial(score, steps=steps), rate, ROUGH_RUNS)
@@ -50,12 +47,25 @@ def search(
             f"The best rate, {rate:.3g}, lies at the edge of its grid: {grid}. "
             "Move the workload's `rate` towards it, or raise its `rounds`."
         )
+    return Result(rate, count_steps(train, target, rate, steps, longest), sorted(grid.items()))
+
+
+def count_steps(train: Train, target: float, rate: float, steps: int, longest: int) -> list[float]:
+    """The steps that each seed needs, starting from a guess. The first miss ends the list."""
     counts = []
     for seed in SEEDS:
-        count = steps_needed(functools.partial(on_seed, rate, seed=seed), target, steps, longest)
-        counts.append(count)
-        steps = round(min(count, longest))
-    return Result(rate, counts, sorted(grid.items()))
+        score = functools.partial(on_seed, train, rate, seed=seed)
+        counts.append(steps_needed(score, target, steps, longest))
+        if counts[-1] == math.inf:
+            break
+        steps = round(counts[-1])
+    return counts
+
+
+def on_seed(train: Train, rate: float, steps: int, seed: int) -> float:
+    """A run's score, made positive so that it has a logarithm. A diverged run's is infinite."""
+    value = train(rate, steps, seed)
+    return max(value, 1e-30) if math.isfinite(value) else math.inf
 
 
 def best_rate(

@@ -1,21 +1,20 @@
 """Training one workload with one optimizer, compiled once for every rate, length and seed."""
 
+import itertools
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-import gradxform as gx
 from benchmarks.race.contestants import Contestant
 from benchmarks.race.workloads import Workload
 
-WARM_UP = 0.1  # the share of a run over which the rate rises; it then falls linearly to zero
-LEGS = 20  # the turns that a timed run is cut into
+CURVE_POINTS = 12
+TURNS, STEPS_IN_A_TURN = 5, 20  # a turn spans a whole number of the periods of SOAP's refresh
 
 
 class Run(NamedTuple):
@@ -24,31 +23,17 @@ class Run(NamedTuple):
     seed: int
 
 
-class Curve(NamedTuple):
-    steps: int
-    seconds: list[float]  # spent in training by the end of each leg: no compiling, no scoring
-    scores: list[float]
-
-
 class Trainer:
     def __init__(self, workload: Workload, contestant: Contestant) -> None:
-        def optimizer(run: Run) -> Any:
-            def schedule(count: Array) -> Array:
-                rise = (count + 1) / (WARM_UP * run.steps)
-                fall = (run.steps - count) / ((1 - WARM_UP) * run.steps)
-                return run.rate * jnp.minimum(rise, 1 if contestant.schedule_free else fall)
-
-            return contestant.make(schedule)
-
         def keys(run: Run) -> Array:
             return jax.random.split(jax.random.key(run.seed))
 
         def start(run: Run) -> Any:
             params = workload.init(keys(run)[0])
-            return params, optimizer(run).init(params)
+            return params, contestant.make(run.rate, run.steps).init(params)
 
         def advance(carry: Any, run: Run, first: int, end: int) -> Any:
-            tx, key = optimizer(run), keys(run)[1]
+            tx, key = contestant.make(run.rate, run.steps), keys(run)[1]
 
             def step(index: Array, carry: Any) -> Any:
                 params, state = carry
@@ -60,8 +45,7 @@ class Trainer:
 
         def score(carry: Any) -> Array:
             params, state = carry
-            averaged = contestant.schedule_free
-            return workload.score(gx.eval_params(state, params) if averaged else params)
+            return workload.score(contestant.scored(state, params))
 
         self.start, self.advance, self.score = map(jax.jit, (start, advance, score))
 
@@ -70,20 +54,26 @@ class Trainer:
         run = Run(rate, steps, seed)
         return float(self.score(self.advance(self.start(run), run, 0, steps)))
 
+    def curve(self, run: Run) -> list[tuple[int, float]]:
+        """Pairs of a step and the score after it, evenly spaced over a run."""
+        carry, points = self.start(run), []
+        marks = (run.steps * n // CURVE_POINTS for n in range(CURVE_POINTS + 1))
+        for first, end in itertools.pairwise(marks):
+            carry = self.advance(carry, run, first, end)
+            points.append((end, float(self.score(carry))))
+        return points
 
-def in_turns(entries: Sequence[tuple[Trainer, Run]]) -> list[Curve]:
-    """Time whole runs that take turns leg by leg, so that a noisy machine affects them alike."""
+
+def seconds_for_a_step(entries: Sequence[tuple[Trainer, Run]]) -> list[float]:
+    """The median CPU time of each run's steps. Runs take turns, so noise affects them alike."""
     carries = [trainer.start(run) for trainer, run in entries]
-    laps: list[list[tuple[float, float]]] = [[] for _ in entries]
-    for leg in range(LEGS):
+    laps: list[list[float]] = [[] for _ in entries]
+    for first in range(0, TURNS * STEPS_IN_A_TURN, STEPS_IN_A_TURN):
         for i, (trainer, run) in enumerate(entries):
-            first, end = (run.steps * n // LEGS for n in (leg, leg + 1))
-            # An empty leg compiles, and frees the rival's scratch memory, off the clock.
+            # An empty turn compiles, and frees the rival's scratch memory, off the clock.
             jax.block_until_ready(trainer.advance(carries[i], run, first, first))
-            began = time.perf_counter()
-            carries[i] = jax.block_until_ready(trainer.advance(carries[i], run, first, end))
-            laps[i].append((time.perf_counter() - began, float(trainer.score(carries[i]))))
-    return [
-        Curve(run.steps, np.cumsum(seconds).tolist(), scores.tolist())
-        for (_, run), (seconds, scores) in zip(entries, map(np.transpose, laps), strict=True)
-    ]
+            began = time.process_time()
+            carries[i] = trainer.advance(carries[i], run, first, first + STEPS_IN_A_TURN)
+            jax.block_until_ready(carries[i])
+            laps[i].append((time.process_time() - began) / STEPS_IN_A_TURN)
+    return [statistics.median(seconds) for seconds in laps]
