@@ -1,4 +1,7 @@
-"""Ten optimizers train one network on handwritten digits. Run as `make demo`."""
+"""`auto`, with no learning rate, and ten optimizers with one, train a network on digits.
+
+Run as `make demo`.
+"""
 
 import time
 from pathlib import Path
@@ -18,6 +21,7 @@ def main() -> None:
     train, validation, test = digits.load()
     steps = EPOCHS * len(train[1]) // BATCH_SIZE
     optimizers = {
+        "auto": gx.auto(steps, pretrained=False),
         "sgd": gx.sgd(0.3),
         "momentum": gx.momentum(0.05),
         "nesterov": gx.nesterov(0.05),
@@ -30,9 +34,10 @@ def main() -> None:
         "soap": gx.soap(optax.cosine_decay_schedule(0.01, steps), weight_decay=0.1),
     }
     start = digits.init(jax.random.key(0))
-    figure, axes = plt.subplots(2, 5, figsize=(17, 6), sharex=True, sharey=True, layout="tight")
+    figure, axes = plt.subplots(3, 4, figsize=(14, 9), sharex=True, sharey=True, layout="tight")
+    axes.flat[-1].set_axis_off()
     rows = []
-    for ax, (name, optimizer) in zip(axes.flat, optimizers.items(), strict=True):
+    for ax, (name, optimizer) in zip(axes.flat, optimizers.items(), strict=False):
         print(optimizer, flush=True)
         began = time.perf_counter()
         run = study.fit(

@@ -17,7 +17,7 @@ def run_example(name, folder):
 
 def test_every_optimizer_in_the_demo_reaches_95_percent(tmp_path):
     _, accuracies = run_example("demo", tmp_path)
-    assert len(accuracies) == 10 and min(accuracies) >= 95
+    assert len(accuracies) == 11 and min(accuracies) >= 95
     assert (tmp_path / "output/demo.png").exists()
 
 
