@@ -29,7 +29,7 @@ from gradxform.storage.formats import Stored
 from gradxform.storage.policy import Storage
 from gradxform.trees.boxes import rename_axes, restore_names
 from gradxform.trees.checks import check_state_type
-from gradxform.trees.paths import FlatTree, Leaves, find, is_leaf, only
+from gradxform.trees.paths import FlatTree, Leaves, find, map_nodes, only
 from gradxform.trees.settings import holds_functions
 
 CANNOT_DELAY = (
@@ -63,9 +63,8 @@ class OptaxStage(Stage):
             yield from ((role, OPTAX, [path]) for role in roles)
 
     def held(self, plan: Plan, state: Any) -> Iterator[Held]:
-        is_slot = functools.partial(_is_slot, plan.flat)
         inner = restore_names(state.inner, plan.flat)
-        for keys, slot in jax.tree.leaves_with_path(inner, is_slot):
+        for keys, slot in jax.tree.leaves_with_path(inner, plan.flat.is_like):
             name = jax.tree_util.keystr(keys[-1:], simple=True)
             for path, x in only(_slot_leaves(slot, plan.flat), plan.leaves).items():
                 is_alike = x.shape == plan.leaves[path].shape
@@ -101,8 +100,6 @@ class OptaxStage(Stage):
             return self.storage.send(self.storage.split(x))
 
         def place_slot(slot: Any) -> Any:
-            if not _is_slot(flat, slot):
-                return slot
             leaves = {path: place_leaf(path, x) for path, x in _by_path(slot, flat).items()}
             return rename_axes(flat.build(leaves), lambda p, n: self.storage.names(leaves[p], n))
 
@@ -112,7 +109,7 @@ class OptaxStage(Stage):
             return full_like(plan.zero(), x) if is_number else x
 
         state = jax.tree.map(place_scalar, state)  # a count off the mesh makes the step trace twice
-        return jax.tree.map(place_slot, state, is_leaf=functools.partial(_is_slot, flat))
+        return map_nodes(place_slot, flat.is_like, state)
 
     def update(
         self, plan: Plan, grads: Leaves, state: Any, context: Context
@@ -185,12 +182,7 @@ def _beside(leaves: Leaves, slots: Leaves) -> Leaves:
 
 
 def _map_slots(function: Any, state: Any, flat: FlatTree) -> Any:
-    def visit(node: Any) -> Any:
-        if not _is_slot(flat, node):
-            return node
-        return jax.tree.map(lambda x: function(x) if is_float(x) else x, node)
-
-    return jax.tree.map(visit, state, is_leaf=functools.partial(_is_slot, flat))
+    return map_nodes(functools.partial(map_nodes, function, is_float), flat.is_like, state)
 
 
 def _tree(leaves: Leaves, flat: FlatTree) -> Any:
@@ -213,45 +205,34 @@ def _narrow_extras(context: Context, paths: Leaves, flat: FlatTree) -> dict[str,
     return extras
 
 
-def _is_slot(flat: FlatTree, node: Any) -> bool:
-    """Tell a part of an optax state that is shaped like the parameters."""
-    shape: Any = jax.tree.structure(node, is_leaf)
-    return shape == flat.structure
-
-
 def _by_path(slot: Any, flat: FlatTree) -> dict[str, Any]:
     return dict(zip(flat.leaves, flat.structure.flatten_up_to(slot), strict=True))
 
 
 def _slot_leaves(state: Any, flat: FlatTree) -> Leaves:
-    is_slot = functools.partial(_is_slot, flat)
-    slots = [_by_path(slot, flat) for slot in jax.tree.leaves(state, is_slot) if is_slot(slot)]
+    """For each leaf, its array in the last part of `state` that is shaped like the parameters."""
+    slots = [_by_path(x, flat) for x in jax.tree.leaves(state, flat.is_like) if flat.is_like(x)]
     return {path: leaf for slot in slots for path, leaf in slot.items() if is_float(leaf)}
 
 
 def _keep_idle_slots(new: Any, old: Any, grads: Leaves, gate: Gate, flat: FlatTree) -> Any:
     """Restore the slots of the leaves that had no gradient."""
-    is_slot = functools.partial(_is_slot, flat)
 
-    def keep(old: Any, new: Any) -> Any:
-        if not is_slot(old):
-            return new
+    def keep(new: Any, old: Any) -> Any:
         before, after = _by_path(old, flat), _by_path(new, flat)
         for path, active in gate.present.items():
             choose = functools.partial(jnp.where, active)
             after[path] = jax.tree.map(choose, after[path], before[path])
         return flat.build(before | only(after, grads))
 
-    return jax.tree.map(keep, old, new, is_leaf=is_slot)
+    return map_nodes(keep, flat.is_like, new, old)
 
 
 def _scale_reported_rates(new: Any, old: Any, lr_scale: Any) -> Any:
     """Correct the rates in `metrics`: optax's wrappers hide `lr_scale` from what they hold."""
 
     def scale(new: Any, old: Any) -> Any:
-        if not is_optimizer_state(new):
-            return new
         factor = jnp.where(new.count == old.count, 1, lr_scale).astype(jnp.float32)
         return new._replace(last_learning_rate=factor * new.last_learning_rate)
 
-    return jax.tree.map(scale, new, old, is_leaf=is_optimizer_state)
+    return map_nodes(scale, is_optimizer_state, new, old)

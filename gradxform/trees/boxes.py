@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from gradxform.trees.paths import FlatTree, PyTree, is_leaf
+from gradxform.trees.paths import FlatTree, PyTree, is_leaf, map_nodes
 
 Names = tuple[Any, ...]
 
@@ -15,7 +15,7 @@ def rename_axes(tree: PyTree, rename: Callable[[str, Names], Names]) -> PyTree:
 
     A slot starts in a copy of its parameter's box, and Flax shards it by the names there.
     """
-    nodes, structure = jax.tree.flatten(tree, _is_box_or_leaf)
+    nodes, structure = jax.tree.flatten(tree, lambda node: is_leaf(node) or _is_box(node))
     renamed = []
     for (path, leaf), node in zip(FlatTree.of(tree).leaves.items(), nodes, strict=True):
         if (field := _field(node)) and not is_leaf(leaf):
@@ -27,27 +27,21 @@ def rename_axes(tree: PyTree, rename: Callable[[str, Names], Names]) -> PyTree:
 def restore_names(state: PyTree, flat: FlatTree) -> PyTree:
     """Put each part of `state` that is shaped like the parameters back in copies of their boxes."""
 
-    def is_alike(node: Any) -> bool:
-        return _nameless(node) == wanted
-
     def restore(node: Any) -> Any:
-        return flat.structure.unflatten(jax.tree.leaves(node, is_leaf)) if is_alike(node) else node
+        return flat.structure.unflatten(jax.tree.leaves(node, is_leaf))
 
     wanted = _nameless(flat.build(flat.leaves))
-    return jax.tree.map(restore, state, is_leaf=is_alike)
+    return map_nodes(restore, lambda node: _nameless(node) == wanted, state)
 
 
 def _nameless(tree: PyTree) -> Any:
     """The structure of `tree`, apart from the names in its boxes."""
-
-    def strip(node: Any) -> Any:
-        return node.replace(**{field: ()}) if (field := _field(node)) else node
-
-    return jax.tree.structure(jax.tree.map(strip, tree, is_leaf=_is_box_or_leaf), is_leaf)
+    stripped = map_nodes(lambda box: box.replace(**{_field(box): ()}), _is_box, tree)
+    return jax.tree.structure(stripped, is_leaf)
 
 
-def _is_box_or_leaf(node: Any) -> bool:
-    return is_leaf(node) or _field(node) != ""
+def _is_box(node: Any) -> bool:
+    return _field(node) != ""
 
 
 def _field(node: Any) -> str:

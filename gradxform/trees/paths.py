@@ -39,6 +39,10 @@ class FlatTree:
         leaves = {**self.masked, **leaves} if self.masked else leaves
         return self.structure.unflatten(map(leaves.get, self.leaves))
 
+    def is_like(self, node: Any) -> bool:
+        """Whether a part of another tree, such as a slot of optax's, has this tree's structure."""
+        return jax.tree.structure(node, is_leaf) == self.structure
+
     @functools.cached_property
     def masked(self) -> dict[str, Any]:
         """The holes left by `optax.masked` or `optax.partition`, which must stay as they are."""
@@ -92,6 +96,17 @@ def find(tree: PyTree, kind: type | tuple[type, ...]) -> Iterator[Any]:
     """The outermost nodes of one type within a pytree, such as a stage or a state."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return (node for node in nodes if isinstance(node, kind))
+
+
+def map_nodes(
+    function: Callable[..., Any], is_wanted: Callable[[Any], bool], tree: PyTree, *others: PyTree
+) -> PyTree:
+    """Like `jax.tree.map`, but for the outermost wanted nodes. The rest of `tree` is unchanged."""
+
+    def visit(node: Any, *rest: Any) -> Any:
+        return function(node, *rest) if is_wanted(node) else node
+
+    return jax.tree.map(visit, tree, *others, is_leaf=is_wanted)
 
 
 def enclosing(path: str, paths: Container[str]) -> str | None:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
-
 from gradxform.engine.stage import Stage
 from gradxform.interop.optax_stage import CANNOT_COMPRESS, OptaxStage
 from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics.arguments import check_count
 from gradxform.storage.policy import Storage
+from gradxform.trees.paths import map_nodes
 
 
 @transformation
@@ -56,10 +55,4 @@ def offload(tx: Transform) -> Stage:
 
 
 def _stored(tx: Any, **policy: Any) -> Stage:
-    def is_storage(node: Any) -> bool:
-        return isinstance(node, Storage)
-
-    def change(node: Any) -> Any:
-        return node.replace(**policy) if is_storage(node) else node
-
-    return jax.tree.map(change, as_stage(tx), is_leaf=is_storage)
+    return map_nodes(lambda x: x.replace(**policy), lambda x: isinstance(x, Storage), as_stage(tx))
