@@ -1,11 +1,9 @@
 """Stages in sequence."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from gradxform.engine.context import Context
-from gradxform.engine.order import check_order
-from gradxform.engine.pipeline import Pipeline, only_records
+from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.plan import Plan
 from gradxform.engine.stage import Stage
 from gradxform.engine.state import make_state
@@ -45,28 +43,6 @@ class Chain(Stage):
             grads = updates
             states.append(new)
         return grads, _pack(states if type(state) is list else tuple(states))
-
-
-def join(stages: Iterable[Stage]) -> Stage:
-    """Put stages in sequence, merging neighbouring pipelines into one."""
-    joined: list[Stage] = []
-    for stage in stages:
-        for part in stage.stages if isinstance(stage, Chain) else [stage]:
-            if joined and isinstance(last := joined[-1], Pipeline) and isinstance(part, Pipeline):
-                joined[-1] = Pipeline(last.rules + part.rules, last.storages + part.storages)
-            else:
-                joined.append(part)
-    whole = Chain(tuple(joined)) if len(joined) > 1 else joined[0] if joined else Pipeline.of()
-    plan = Plan.for_any_tree(whole)
-    check_order(plan.routes.values(), is_complete=False)
-    end = max((i for i, stage in enumerate(joined) if not only_records(stage)), default=0)
-    earlier = [inside for part in plan.inside[:end] for inside, _ in part.walk()]
-    if any(role == "weights" for part in earlier for role, _, _ in part.stage.roles(part)):
-        raise ValueError(
-            "A transform after `average` or `schedule_free` would change the step that it has "
-            "followed. Put the wrapper around the whole chain."
-        )
-    return whole
 
 
 def _has_state(stage: Stage) -> bool:

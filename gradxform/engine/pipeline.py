@@ -109,8 +109,3 @@ class Pipeline(Stage):
 
     def _with_role(self, role: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.role == role]
-
-
-def only_records(stage: Stage) -> bool:
-    """Whether a stage passes on every update as it is."""
-    return isinstance(stage, Pipeline) and all(rule.role == "record" for rule in stage.rules)
