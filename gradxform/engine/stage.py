@@ -88,17 +88,17 @@ class Stage(Settings):
 
     def steps(self, state: Any) -> jax.Array:
         """The number of earlier real steps: the calls that neither accumulated nor were skipped."""
-        counts = [stage.steps(part) for stage, part in self.children(state) if part is not None]
-        return functools.reduce(jnp.minimum, counts)
+        return self.overall(x.steps(part) for x, part in self.children(state) if part is not None)
 
     def has_stepped(self, old: Any, new: Any) -> jax.Array:
         """Whether the call between two states was a real step for any leaf."""
-        inside = self.children_stepped(old, new)
-        return functools.reduce(jnp.logical_and, inside or [self.steps(new) != self.steps(old)])
-
-    def children_stepped(self, old: Any, new: Any) -> list[jax.Array]:
         pairs = zip(self.children(old), self.children(new), strict=True)
-        return [stage.has_stepped(a, b) for (stage, a), (_, b) in pairs if a is not None]
+        inside = [stage.has_stepped(a, b) for (stage, a), (_, b) in pairs if a is not None]
+        return self.overall(inside or [self.steps(new) != self.steps(old)])
+
+    def overall(self, progress: Iterable[jax.Array]) -> jax.Array:
+        """Combine the children's counts or flags. A sequence is as far as its slowest stage."""
+        return functools.reduce(jnp.minimum, progress)
 
 
 class Wrapper(Stage):

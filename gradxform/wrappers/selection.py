@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -104,12 +104,8 @@ class Groups(Stage):
         groups = zip(self.stages, plan.flat.cached(self.partition.assign), strict=True)
         return [(stage, only(plan.leaves, paths)) for stage, paths in groups]
 
-    def steps(self, state: Any) -> jax.Array:
-        counts = [stage.steps(part) for stage, part in self.children(state)]
-        return functools.reduce(jnp.maximum, counts)
-
-    def has_stepped(self, old: Any, new: Any) -> jax.Array:
-        return functools.reduce(jnp.logical_or, self.children_stepped(old, new))
+    def overall(self, progress: Iterable[jax.Array]) -> jax.Array:
+        return functools.reduce(jnp.maximum, progress)
 
     def update(
         self, plan: Plan, grads: Leaves, state: Any, context: Context
