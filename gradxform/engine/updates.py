@@ -11,6 +11,7 @@ from jax import lax
 from gradxform.numerics import random, rows
 from gradxform.numerics.dtypes import is_array, is_float, is_half
 from gradxform.numerics.sharding import across_shards, mesh_of, sharded_like, spans_devices
+from gradxform.numerics.windows import RowWindow
 from gradxform.numerics.xla import sum_together
 from gradxform.storage.rounding import round_stochastically
 from gradxform.trees.arrays import all_jax_arrays, as_arrays, is_reference
@@ -65,7 +66,7 @@ def _rounded(updates: dict[str, Any], params: Leaves) -> dict[str, Any]:
         if isinstance(update, Rows):
             table = params[path]
             indices[path], updates[path] = rows.merged(update.indices, update.values, len(table))
-            params[path] = rows.take(table, indices[path])
+            params[path] = RowWindow(indices[path], len(table)).take(table)
     seed = _seed(updates, params)
     steps = {p: _round(updates[p], x, seed + random.name_seed(p)) for p, x in params.items()}
     return steps | {path: Rows(index, steps[path]) for path, index in indices.items()}

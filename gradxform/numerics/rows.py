@@ -1,4 +1,4 @@
-"""Reading and writing some rows of a table. An index equal to its length stands for no row."""
+"""Adding up repeated rows of a table. An index equal to the table's length is padding."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradxform.numerics.dtypes import widen
-from gradxform.numerics.sharding import explicit_sharding, unsharded
+from gradxform.numerics.sharding import unsharded
 
 
 @jax.jit(static_argnames="length")
 def merged(indices: jax.Array, values: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """Each row once, with the sum of its values. Spare places hold no row, and zeros."""
+    """Each index once, with the sum of its values. Repeats become padding with values of zero."""
     indices, values = unsharded(indices), unsharded(widen(values))
     if not indices.size:
         return indices, values
@@ -37,30 +37,18 @@ def _merged_by_scan(indices: jax.Array, values: jax.Array, length: Any) -> tuple
     differ in their last bits, and their tables would drift apart.
     """
 
-    def zero_unless(flags: jax.Array, x: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(flags, range(1, x.ndim)), x, 0)
-
     def add(later: Any, earlier: Any) -> tuple[jax.Array, jax.Array]:
-        return earlier[0], earlier[1] + zero_unless(later[0] == earlier[0], later[1])
+        return earlier[0], earlier[1] + zero_rows_unless(later[0] == earlier[0], later[1])
 
     ordered, order = lax.sort_key_val(indices, jnp.arange(len(indices)))
     _, sums = lax.associative_scan(add, (ordered, values[order]), reverse=True)
     distinct = _without_repeats(ordered, length)
-    return distinct, zero_unless(distinct < length, sums)
+    return distinct, zero_rows_unless(distinct < length, sums)
 
 
 def _without_repeats(ordered: jax.Array, length: Any) -> jax.Array:
     return jnp.where(jnp.append(False, ordered[1:] == ordered[:-1]), length, ordered)
 
 
-def take(table: jax.Array, indices: Any) -> jax.Array:
-    """Some rows. In place of no row it gives the last, which is faster than filling in zeros."""
-    sharding = explicit_sharding(table)
-    replicated = sharding and sharding.update(spec=jax.P())
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False, out_sharding=replicated)
-
-
-def put(table: jax.Array, indices: Any, rows: jax.Array) -> jax.Array:
-    return table.at[indices].set(
-        rows, mode="drop", wrap_negative_indices=False, out_sharding=explicit_sharding(table)
-    )
+def zero_rows_unless(flags: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(flags, range(1, x.ndim)), x, 0)

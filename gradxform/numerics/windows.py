@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradxform.numerics import rows
+from gradxform.numerics.rows import zero_rows_unless
+from gradxform.numerics.sharding import explicit_sharding
 
 
 @jax.tree_util.register_dataclass
@@ -22,18 +23,22 @@ class RowWindow:
     length: int = dataclasses.field(metadata={"static": True})
 
     def take(self, x: jax.Array) -> jax.Array:
-        return rows.take(x, self.indices)
+        """Padding gets the table's last row, which is faster than filling in zeros."""
+        sharding = explicit_sharding(x)
+        replicated = sharding and sharding.update(spec=jax.P())
+        rows = x.at[self.indices]
+        return rows.get(mode="clip", wrap_negative_indices=False, out_sharding=replicated)
 
     def put(self, x: jax.Array, part: jax.Array) -> jax.Array:
-        return rows.put(x, self.indices, part)
+        rows, sharding = x.at[self.indices], explicit_sharding(x)
+        return rows.set(part, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
 
     def positions(self, part: jax.Array) -> jax.Array | None:
         """The index in the whole of each row of `part`, if it has this window's rows."""
         return self.indices if part.shape[:1] == self.indices.shape else None
 
     def zero_padding(self, part: jax.Array) -> jax.Array:
-        is_row = self.indices < self.length
-        return jnp.where(jnp.expand_dims(is_row, range(1, part.ndim)), part, 0)
+        return zero_rows_unless(self.indices < self.length, part)
 
 
 @jax.tree_util.register_dataclass
