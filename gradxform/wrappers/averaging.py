@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import optax
 from gradxform.engine.context import Context, Gate
 from gradxform.engine.pipeline import Pipeline
 from gradxform.engine.plan import Plan
-from gradxform.engine.rule import Role, Rule
+from gradxform.engine.rule import Leaf, Role, Rule, Slots, Step
 from gradxform.engine.stage import Held, Stage, Wrapper
 from gradxform.engine.units import Unit
 from gradxform.interop.transformation import Transform, as_stage, transformation
@@ -25,12 +25,14 @@ from gradxform.numerics.arguments import (
     scheduled,
 )
 from gradxform.numerics.elementwise import nonzero
+from gradxform.numerics.random import slot_dither
 from gradxform.storage.formats import Stored
 from gradxform.storage.policy import Storage
+from gradxform.storage.rounding import add_stochastically
+from gradxform.storage.slot import Slot
 from gradxform.trees.checks import check_state_type
 from gradxform.trees.paths import Leaves, find
 from gradxform.trees.settings import holds_functions
-from gradxform.wrappers.average_rules import Interpolate, WeightAverage
 
 _SECOND_SCHEDULE = (
     "`schedule_free` weights its mean by the learning rate, so it would miss a warm-up in another "
@@ -79,6 +81,71 @@ def schedule_free(tx: Transform, *, beta: Scalar = 0.9) -> Stage:
     if holds_functions(scales) and _has_constant_rate(inner):
         raise TypeError(_SECOND_SCHEDULE)
     return ScheduleFree(inner, Pipeline.of(Interpolate(1.0, beta)))
+
+
+class Follow(Rule):
+    """A rule that keeps an average of the weights."""
+
+    share: Scalar  # of this step in the average
+    steps: Any = dataclasses.field(default=0, kw_only=True)  # the real steps so far, with this one
+    reach = "element"
+    needs_params = True
+
+    def specialize(self, leaf: Leaf) -> Self:
+        """A leaf that was frozen at first leaves that time out of its average."""
+        if not leaf.first_step:
+            return self
+        age = jnp.maximum(self.steps - leaf.first_step, 1.0)
+        return self.replace(share=jnp.maximum(self.share, self.share_at(age)))
+
+    def share_at(self, age: jax.Array) -> jax.Array:
+        """The share of a leaf's step with this number, counted from 1."""
+        return 1 / age
+
+    def move_average(self, slots: Slots, target: jax.Array, step: Step) -> None:
+        """`average += share * (target - average)`, even where the share is very small."""
+        x = slots["average"]
+        dither = slot_dither(step.count, "average", x, None, step.window)
+        slots["average"] = add_stochastically(x, self.share * (target - x), dither)
+
+
+class WeightAverage(Follow):
+    """Average the parameters as they will be after this step."""
+
+    decay: Scalar
+    slots = {"average": Slot(compress=False)}
+
+    def share_at(self, age: jax.Array) -> jax.Array:
+        return jnp.where(age == 1, 1, (1 - self.decay) / nonzero(1 - self.decay**age))
+
+    def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
+        self.move_average(slots, param + grad, step)
+        return grad
+
+
+class Interpolate(Follow):
+    """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
+
+    beta: Scalar
+    spacing: Scalar = 0.0  # of the parameter's dtype, at 1
+    smallest_normal: Scalar = 0.0  # below which that spacing shrinks no further
+    slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
+
+    def specialize(self, leaf: Leaf) -> Self:
+        info, rule = jnp.finfo(leaf.dtype), super().specialize(leaf)
+        return rule.replace(spacing=float(info.eps), smallest_normal=float(info.smallest_normal))
+
+    def update(self, grad: jax.Array, slots: Slots, param: Any, step: Step) -> jax.Array:
+        # As in optax, the average takes up any change to the parameters, such as a projection.
+        z, x, is_first = slots["z"], slots["average"], step.count == 0
+        moved = param - (z + self.beta * (x - z))
+        is_rounding = abs(moved) <= self.spacing * (abs(x) + abs(z) + self.smallest_normal)
+        x += jnp.where(is_rounding | (self.beta == 0), 0, moved / nonzero(jnp.asarray(self.beta)))
+        # Weights may have been loaded after `init`, so the first step starts from the parameters.
+        slots["average"] = jnp.where(is_first, param, x)
+        slots["z"] = jnp.where(is_first, slots["average"], z) + grad
+        self.move_average(slots, slots["z"], step)
+        return slots["z"] + self.beta * (slots["average"] - slots["z"]) - param
 
 
 class AverageState(NamedTuple):
