@@ -12,7 +12,7 @@ from gradxform.optimizers.adam import adam, adamw, scale_by_adam
 from gradxform.optimizers.auto import auto
 from gradxform.optimizers.lion import lion, scale_by_lion
 from gradxform.optimizers.muon import muon, muon_matrices, scale_by_muon
-from gradxform.optimizers.norms import clip_by_global_norm, record_norm
+from gradxform.optimizers.norms import clip_by_global_norm, global_norm, record_norm
 from gradxform.optimizers.param_size import scale_by_param_size
 from gradxform.optimizers.regularizers import gradient_noise, l1_penalty, weight_decay
 from gradxform.optimizers.rmsprop import rmsprop, scale_by_rms
@@ -25,7 +25,6 @@ from gradxform.storage.slot import Slot
 from gradxform.toolkit.description import describe
 from gradxform.toolkit.flatness import sam, sharpness
 from gradxform.toolkit.perturbation import perturb
-from gradxform.trees.norm import global_norm
 from gradxform.trees.rows import Rows
 from gradxform.wrappers.accumulation import accumulate
 from gradxform.wrappers.averaging import average, schedule_free

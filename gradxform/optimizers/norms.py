@@ -1,13 +1,18 @@
-"""Clipping and recording the norm over all leaves."""
+"""The norm over all leaves: measuring it, clipping by it and recording it."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gradxform.engine.rule import Gradients, Rule, Slots, Step
 from gradxform.interop.transformation import transformation
+from gradxform.numerics import rows
 from gradxform.numerics.arguments import Limit, Scalar
+from gradxform.numerics.norms import scaled_norm
+from gradxform.trees.paths import PyTree, floats_in, is_leaf
+from gradxform.trees.rows import Rows
 from gradxform.wrappers.metrics import BUILT_IN_METRICS
 
 
@@ -69,3 +74,26 @@ def record_norm(name: str = "grad_norm") -> Rule:
     if not isinstance(name, str) or name in BUILT_IN_METRICS:
         raise ValueError(f"`name` must be a string that `metrics` does not use, but is {name!r}.")
     return RecordNorm(name)
+
+
+def global_norm(updates: PyTree = None, *, tree: PyTree = None) -> Array:
+    """The Euclidean norm over all floating-point leaves of a tree, in at least float32.
+
+    The argument has optax's name, and `tree=` is a synonym.
+
+    >>> float(gx.global_norm({"a": jnp.array([3.0]), "b": 4.0}))
+    5.0
+    """
+    tree = tree if updates is None else updates
+    norm = scaled_norm(
+        [jnp.asarray(x) for x in floats_in(jax.tree.map(_merged, tree, is_leaf=is_leaf)).values()]
+    )
+    return norm.value / norm.scale
+
+
+def _merged(leaf: Any) -> Any:
+    """The values of distinct indices. Without the table, none can be told to be out of range."""
+    if not isinstance(leaf, Rows):
+        return leaf
+    leaf = Rows(leaf.indices, leaf.values)  # `lax.map` may have stacked several
+    return rows.merged(leaf.indices, leaf.values, 2**31 - 1)[1]

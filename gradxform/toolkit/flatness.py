@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from gradxform.numerics.arguments import check_count, check_number
 from gradxform.numerics.dtypes import widen
 from gradxform.numerics.xla import summable
+from gradxform.optimizers.norms import global_norm
 from gradxform.toolkit.perturbation import perturb
-from gradxform.trees.norm import global_norm
 from gradxform.trees.paths import FlatTree, PyTree, floats_in
 
 
