@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -72,6 +72,20 @@ def with_spec(x: jax.Array, spec: Sequence[Any]) -> jax.Array:
 def unsharded(x: jax.Array) -> jax.Array:
     """`x` replicated on an explicit mesh, which refuses to reshape or contract a sharded axis."""
     return jax.sharding.reshard(x, NamedSharding(mesh_of(x), P())) if explicit_sharding(x) else x
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """Like `unsharded`, but it also moves `x` from its own mesh, or none, to the current one."""
+    own, current = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    mesh = own if current.empty else current
+    if not own.explicit_axes and not mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, P()))
+
+
+def varying(x: jax.Array, axes: Iterable[str]) -> jax.Array:
+    """`x`, typed as differing between devices along these axes of a `shard_map`."""
+    return lax.pcast(x, tuple(sorted({*axes} - {*varying_axes(x)})), to="varying")
 
 
 def on_mesh(x: jax.Array) -> jax.Array:

@@ -10,11 +10,10 @@ from jax import lax
 
 from gradxform.jaxprs.losses import check_is_function, trace_loss
 from gradxform.numerics.dtypes import is_float
-from gradxform.numerics.sharding import varying_axes
+from gradxform.numerics.sharding import varying, varying_axes
 from gradxform.sparse.activity import Activity
 from gradxform.sparse.interpreter import ByLookup, Interpreter, Table
 from gradxform.sparse.lookups import DROPPED
-from gradxform.sparse.meshes import varying
 from gradxform.trees.masks import Pattern
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, describe, floats_in
 from gradxform.trees.rows import Rows

@@ -19,10 +19,9 @@ from jax.extend.core import JaxprEqn
 from gradxform.jaxprs.equations import bodies, carry_of, operation, scan_options
 from gradxform.jaxprs.interpreter import bind, interpret, repeat
 from gradxform.numerics.dtypes import is_float, is_half
-from gradxform.numerics.sharding import sharded_like, varying_axes
+from gradxform.numerics.sharding import replicated, sharded_like, varying, varying_axes
 from gradxform.sparse.activity import Activity, Scope
 from gradxform.sparse.lookups import DROPPED, is_lookup, locate
-from gradxform.sparse.meshes import replicated, varying
 from gradxform.trees.paths import Leaves, describe
 
 # An array for each lookup, under the table's path and the lookup's place in the program.
