@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from gradxform.engine.rule import Leaf, Rule
 from gradxform.matrices.choice import Matrices, layer_axes
 from gradxform.matrices.matrix import Matrix
-from gradxform.numerics.dtypes import sizes, working_dtype
+from gradxform.numerics.dtypes import is_smaller, sizes, working_dtype
 from gradxform.numerics.sharding import unsharded
-from gradxform.storage.formats import Blocks, Format, Stored
+from gradxform.storage.formats import Bfloat16Bits, Codes, Floats, Format, Stored
 from gradxform.storage.policy import Storage
 from gradxform.storage.slot import Slot
 from gradxform.trees.paths import FlatTree, describe, only
+
+SMALLEST_COMPRESSED_LEAF = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,17 +51,34 @@ class Unit:
         slot = self.slots[name]
         return slot.select(range(len(self.leaf.shape if slot.axes is None else self.shape)))
 
-    def format(self, name: str) -> Format:
-        def blocks() -> Blocks:
-            layers = self.leaf.layers
-            if layers and self.matrix and self.slots[name].axes is not None:
-                layers = (0,)
-            own = tuple(i for i, axis in enumerate(self.slot_axes(name)) if axis in layers)
-            return Blocks(own, self.leaf.tree.cached(_has_few_vectors))
+    def slot_dtype(self, name: str) -> Any:
+        """The dtype of a slot's arithmetic. Squares are real even if the leaf is complex."""
+        dtype = working_dtype(self.leaf)
+        return jnp.finfo(dtype).dtype if self.slots[name].nonnegative else dtype
 
-        slot, dtype = self.slots[name], working_dtype(self.leaf)
-        dtype = jnp.finfo(dtype).dtype if slot.nonnegative else dtype
-        return self.storage.format(slot, self.slot_shape(name), dtype, blocks)
+    def format(self, name: str) -> Format:
+        """The format in which a slot is stored."""
+        slot, shape, dtype = self.slots[name], self.slot_shape(name), self.slot_dtype(name)
+        bits = self.storage.bits_of(slot)
+        if bits == 32:
+            asked = dtype if slot.dtype is None else jnp.dtype(slot.dtype)
+            if (dtype.kind == "c") != (asked.kind == "c"):
+                raise TypeError(f"A {dtype} slot cannot be stored as {asked}. Leave its dtype out.")
+            return Floats(asked)
+        if dtype.kind == "c":
+            raise TypeError(
+                "`compress` cannot store the state of complex parameters. "
+                "Give them an uncompressed optimizer with `groups`."
+            )
+        if is_smaller(shape, SMALLEST_COMPRESSED_LEAF):
+            return Floats(dtype)
+        if bits == 16:
+            return Bfloat16Bits()
+        layers = self.leaf.layers
+        if layers and self.matrix and slot.axes is not None:  # its first axis counts matrices
+            layers = (0,)
+        own = [i for i, axis in enumerate(self.slot_axes(name)) if axis in layers]
+        return Codes.of(slot.nonnegative, shape, own, self.leaf.tree.cached(_has_few_vectors))
 
     def initial(self, name: str, value: Any = None) -> Stored:
         """A slot before the first update, holding `value` if one is given."""
@@ -68,8 +87,7 @@ class Unit:
             like = _in_slots_shape(like, self.slot_axes(name), self.matrix)
         if value is None:
             value = slot.initial(like) if callable(slot.initial) else slot.initial
-        dtype = working_dtype(self.leaf)
-        value = jnp.asarray(value, jnp.finfo(dtype).dtype if slot.nonnegative else dtype)
+        value = jnp.asarray(value, self.slot_dtype(name))
         stored = self.format(name).pack(self.storage.split(like), value)
         return jax.tree.map(self.storage.send, stored)
 

@@ -109,13 +109,6 @@ class Bfloat16Bits(Format):
         return Stored((to_bits(rounded) >> 16).astype(self.dtype))
 
 
-class Blocks(NamedTuple):
-    """What decides the blocks of 8-bit codes, besides the slot's shape."""
-
-    layers: tuple[int, ...]  # the axes that stack layers, whose sizes may be far apart
-    split_vectors: bool  # whether each element of a vector gets a scale of its own
-
-
 @dataclasses.dataclass(frozen=True)
 class Codes(Format):
     """8-bit codes in blocks, each of which shares one scale.
@@ -128,15 +121,18 @@ class Codes(Format):
     scale_dtype: Any
 
     @classmethod
-    def of(cls, nonnegative: bool, shape: tuple[int, ...], blocks: Blocks) -> "Codes":
+    def of(
+        cls, nonnegative: bool, shape: tuple[int, ...], layers: list[int], split_vectors: bool
+    ) -> "Codes":
         """Blocks aim for 256 values, and never span layers or the longest axis of a layer.
 
         Each row of a table and each column of an output layer thus has its own scale. A vector is
-        one block, or one for each element: blocks in between would not divide over every mesh.
+        one block, or with `split_vectors` each element is: other sizes would not divide over every
+        mesh. `layers` are the axes that stack layers, whose magnitudes may be far apart.
         """
         known = sizes(shape)
-        spanned = [axis for axis in range(len(shape)) if axis not in blocks.layers]
-        if len(spanned) > 1 or (spanned and blocks.split_vectors):
+        spanned = [axis for axis in range(len(shape)) if axis not in layers]
+        if len(spanned) > 1 or (spanned and split_vectors):
             spanned.remove(max(spanned, key=known.__getitem__))
         while math.prod(known[axis] for axis in spanned[1:]) >= BLOCK:
             spanned.pop(0)

@@ -1,19 +1,14 @@
 """The storage policy: in how many bits, on which devices and in which memory a slot is kept."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from gradxform.numerics.dtypes import is_smaller
 from gradxform.numerics.sharding import mesh_of, split, split_spec
-from gradxform.storage.formats import Bfloat16Bits, Blocks, Codes, Floats, Format, Stored
+from gradxform.storage.formats import Stored
 from gradxform.storage.slot import Slot
 from gradxform.trees.boxes import Names
 from gradxform.trees.settings import Settings
-
-SMALLEST_COMPRESSED_LEAF = 256
 
 
 class Storage(Settings):
@@ -28,26 +23,6 @@ class Storage(Settings):
 
     def bits_of(self, slot: Slot) -> int:
         return self.bits if slot.compress else 32
-
-    def format(
-        self, slot: Slot, shape: tuple[int, ...], dtype: Any, blocks: Callable[[], Blocks]
-    ) -> Format:
-        """The format that holds a slot's values of this shape and dtype."""
-        bits = self.bits_of(slot)
-        if dtype.kind == "c" and bits < 32:
-            raise TypeError(
-                "`compress` cannot store the state of complex parameters. "
-                "Give them an uncompressed optimizer with `groups`."
-            )
-        if bits < 32 and not is_smaller(shape, SMALLEST_COMPRESSED_LEAF):
-            return Bfloat16Bits() if bits == 16 else Codes.of(slot.nonnegative, shape, blocks())
-        if slot.dtype is None or bits < 32:
-            return Floats(dtype)
-        if (dtype.kind == "c") != (jnp.dtype(slot.dtype).kind == "c"):
-            raise TypeError(
-                f"A {dtype} slot cannot be stored as {slot.dtype}. Leave its dtype out."
-            )
-        return Floats(slot.dtype)
 
     def split(self, x: jax.Array) -> jax.Array:
         """Shard a new array of state over the replicas."""
