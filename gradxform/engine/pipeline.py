@@ -29,6 +29,9 @@ class Pipeline(Stage):
     rules: tuple[Rule, ...]
     storages: tuple[Storage, ...]  # one for each rule
 
+    def __post_init__(self) -> None:
+        self.slot_fields()  # Making each `Slot` checks its settings, before there is a tree.
+
     @classmethod
     def of(cls, *rules: Rule) -> "Pipeline":
         return cls(rules, (Storage(),) * len(rules))

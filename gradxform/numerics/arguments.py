@@ -100,18 +100,6 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
         raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
 
 
-def as_float_dtype(dtype: Any) -> Any:
-    """A dtype that a slot may be stored in, or `None`."""
-    if dtype is None:
-        return None
-    if not jnp.issubdtype(jnp.dtype(dtype), jnp.inexact) or jnp.dtype(dtype).itemsize < 2:
-        raise TypeError(
-            f"A slot's dtype must be a float of 16 bits or more, but is {dtype}. For 8 bits, use "
-            "`gx.compress`."
-        )
-    return jax.dtypes.canonicalize_dtype(dtype)
-
-
 def as_key(key: Any) -> jax.Array:
     """Turn an int seed, a typed key or a `jax.random.PRNGKey` into one typed key."""
     dtype, shape = getattr(key, "dtype", np.dtype(object)), getattr(key, "shape", None)

@@ -16,7 +16,6 @@ from gradxform.numerics.arguments import (
     Rate,
     Scalar,
     ScalarOrSchedule,
-    as_float_dtype,
     check_annotated,
     check_count,
 )
@@ -196,7 +195,7 @@ def adafactor(
     if multiply_by_parameter_scale:
         steps.append(ScaleByParameterRms(per_layer))
     if momentum is not None:
-        steps.append(SmoothSteps(momentum, as_float_dtype(dtype_momentum)))
+        steps.append(SmoothSteps(momentum, dtype_momentum))
     if weight_decay_rate is not None:
         steps.append(Shrink(weight_decay_rate, mask=weight_decay_mask))
     return chain(*steps)

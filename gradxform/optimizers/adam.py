@@ -13,7 +13,6 @@ from gradxform.numerics.arguments import (
     Positive,
     Scalar,
     ScalarOrSchedule,
-    as_float_dtype,
     check_annotated,
     or_default,
 )
@@ -79,7 +78,7 @@ def scale_by_adam(
     check_annotated("eps_root", or_default(eps_root, 0.0), NonNegative)
     if eps_root is None or (isinstance(eps_root, int | float) and eps_root == 0):
         check_annotated("eps", eps, Positive)  # or a zero gradient would give 0 / 0
-    return ScaleByAdam(b1, b2, eps, nesterov, eps_hat, eps_root, as_float_dtype(mu_dtype))
+    return ScaleByAdam(b1, b2, eps, nesterov, eps_hat, eps_root, mu_dtype)
 
 
 @transformation

@@ -13,7 +13,6 @@ from gradxform.numerics.arguments import (
     Positive,
     Scalar,
     ScalarOrSchedule,
-    as_float_dtype,
     or_default,
 )
 from gradxform.optimizers.regularizers import decayed
@@ -66,7 +65,7 @@ def scale_by_lion(
     """
     if mode not in ("hard", "smooth", "refined"):
         raise ValueError(f"`mode` must be 'hard', 'smooth' or 'refined', but is {mode!r}.")
-    return ScaleByLion(b1, b2, as_float_dtype(mu_dtype), mode, or_default(smooth_beta, 1.0))
+    return ScaleByLion(b1, b2, mu_dtype, mode, or_default(smooth_beta, 1.0))
 
 
 @transformation

@@ -18,7 +18,6 @@ from gradxform.numerics.arguments import (
     Rate,
     Scalar,
     ScalarOrSchedule,
-    as_float_dtype,
     check_annotated,
     or_default,
 )
@@ -96,12 +95,12 @@ def scale_by_muon(
     check_annotated("beta", beta, Decay)
     check_annotated("adam_eps_root", or_default(adam_eps_root, 0.0), NonNegative)
     check_annotated("consistent_rms", rms := or_default(consistent_rms, 0.2), Positive)
-    hidden, dtype = Matrices.of(matrices, axes), as_float_dtype(mu_dtype)
+    hidden = Matrices.of(matrices, axes)
     return chain(
-        ScaleByMomentum(beta, nesterov=True, dtype=dtype, mask=hidden),
+        ScaleByMomentum(beta, nesterov=True, dtype=mu_dtype, mask=hidden),
         Orthogonalize(eps, rms, mask=hidden),
         ScaleByAdam(
-            b1, b2, eps, nesterov, eps_root=adam_eps_root, mu_dtype=dtype, mask=hidden.others()
+            b1, b2, eps, nesterov, eps_root=adam_eps_root, mu_dtype=mu_dtype, mask=hidden.others()
         ),
     )
 

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from gradxform.engine.rule import Rule, Slots, Step
 from gradxform.interop.transformation import Transformation, transformation
-from gradxform.numerics.arguments import Decay, ScalarOrSchedule, as_float_dtype
+from gradxform.numerics.arguments import Decay, ScalarOrSchedule
 from gradxform.optimizers.scaling import descend
 from gradxform.storage.slot import Slot
 from gradxform.wrappers.chain import chain
@@ -44,7 +44,7 @@ def scale_by_momentum(
     >>> float(tx.update(2.0, tx.init(0.0))[0])
     3.0
     """
-    return ScaleByMomentum(momentum, nesterov, as_float_dtype(accumulator_dtype))
+    return ScaleByMomentum(momentum, nesterov, accumulator_dtype)
 
 
 @transformation

@@ -5,9 +5,10 @@ from types import EllipsisType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from gradxform.numerics.arguments import Scalar, as_float_dtype
+from gradxform.numerics.arguments import Scalar
 from gradxform.trees.settings import Settings
 
 
@@ -40,7 +41,13 @@ class Slot(Settings):
     def __post_init__(self) -> None:
         if not isinstance(self.axes, tuple | list | None):
             raise TypeError(f"A slot's `axes` must be a tuple, such as (0,), but is {self.axes!r}.")
-        vars(self)["dtype"] = as_float_dtype(self.dtype)
+        if self.dtype is not None:
+            vars(self)["dtype"] = dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(self.dtype))
+            if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 2:
+                raise TypeError(
+                    f"A slot's dtype must be a float of 16 bits or more, but is {dtype}. For 8 "
+                    "bits, use `gx.compress`."
+                )
 
     def select(self, per_axis: Sequence[Any]) -> tuple[Any, ...]:
         """The slot's shape from the parameter's, or likewise anything with an entry per axis."""
