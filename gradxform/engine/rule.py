@@ -19,32 +19,20 @@ from gradxform.trees.settings import Settings
 
 Slots = MutableMapping[str, jax.Array]
 
-# What a rule or a stage does to a leaf's gradient:
-#   filter          changes it without slots, as a clip does. The result is still a gradient
-#   direction       transforms it with the help of slots, as momentum does
-#   normalizer      makes a direction that does not depend on the gradient's scale, as Adam does
-#   penalty         adds a term that depends on the parameter, as weight decay does
-#   scale           multiplies it by a positive factor, which may make it a step uphill
-#   leaf_rate       is a scale that is meant to set the size of this leaf's step
-#   learning_rate   multiplies it by a negative factor, which makes it a step downhill
-#   negation        changes only its sign, as for gradient ascent
-#   record          leaves it as it is, and reports its size
-#   weights         follows the parameters after the step, as an average does
-#   undeclared      is a user's rule that has no `role`
-#   unknown         is an optax transformation that may do any of these
+# What a rule or a stage does to a leaf's gradient.
 Role = Literal[
-    "filter",
-    "direction",
-    "normalizer",
-    "penalty",
-    "scale",
-    "leaf_rate",
-    "learning_rate",
-    "negation",
-    "record",
-    "weights",
-    "undeclared",
-    "unknown",
+    "filter",  # changes it without slots, as a clip does. The result is still a gradient
+    "direction",  # transforms it with the help of slots, as momentum does
+    "normalizer",  # makes a direction that does not depend on the gradient's scale, as Adam does
+    "penalty",  # adds a term that depends on the parameter, as weight decay does
+    "scale",  # multiplies it by a positive factor, which may make it a step uphill
+    "leaf_rate",  # is a scale that is meant to set the size of this leaf's step
+    "learning_rate",  # multiplies it by a negative factor, which makes it a step downhill
+    "negation",  # changes only its sign, as for gradient ascent
+    "record",  # leaves it as it is, and reports its size
+    "weights",  # follows the parameters after the step, as an average does
+    "undeclared",  # is a user's rule that has no `role`
+    "unknown",  # is an optax transformation that may do any of these
 ]
 Reach = Literal["element", "row", "matrix", "leaf", "tree"]
 
