@@ -122,17 +122,12 @@ class Plan:
     def steps(self, state: Any, paths: Collection[str]) -> Leaves:
         """The number of real steps that each of some leaves has been through."""
         parts = self.walk(state) if paths else []
-        counters = [part for part in parts if not part.plan.inside and part.state is not None]
-
-        @functools.cache
-        def fewest(indices: tuple[int, ...]) -> jax.Array:
-            counts = [counters[i].plan.stage.steps(counters[i].state) for i in indices]
-            return functools.reduce(jnp.minimum, counts)
-
-        def own_counters(path: str) -> tuple[int, ...]:
-            return tuple(i for i, (plan, _) in enumerate(counters) if path in plan.leaves)
-
-        return {path: fewest(own_counters(path)) for path in paths}
+        innermost = [(plan, own) for plan, own in parts if not plan.inside and own is not None]
+        counts = [(plan.leaves, plan.stage.steps(own)) for plan, own in innermost]
+        return {
+            path: functools.reduce(jnp.minimum, (n for leaves, n in counts if path in leaves))
+            for path in paths
+        }
 
     def started(self, state: Any) -> Leaves:
         """For each leaf that is frozen at first, whether it has reached its first step."""
