@@ -141,33 +141,6 @@ class FlagFunction(Mask):
             return Flags.of(self.function(flat.build(flat.leaves))).select(flat)
 
 
-@dataclasses.dataclass(frozen=True)
-class Difference(Mask):
-    """The choice for `freeze`: the leaves of `whole`, less those of `removed`.
-
-    `whole=None` means all leaves. Neither mask may be empty, since that would train all leaves or
-    none without a word.
-    """
-
-    whole: Mask | None
-    removed: Mask | None
-
-    def select(self, flat: FlatTree) -> set[str]:
-        whole = set(flat.leaves) if self.whole is None else _at_least_one(self.whole, flat)
-        return whole if self.removed is None else whole - _at_least_one(self.removed, flat)
-
-
-def _at_least_one(mask: Mask, flat: FlatTree) -> set[str]:
-    chosen = mask.select(flat)
-    # Under `optax.masked`, the chosen leaves may all belong to another optimizer.
-    if flat.leaves and not chosen and not flat.masked:
-        raise ValueError(
-            f"The mask for `freeze` selects no leaf. {near_paths('', flat.leaves)} "
-            "Set one to True, or remove `freeze`."
-        )
-    return chosen
-
-
 def as_mask(mask: MaskLike | None) -> Mask | None:
     """Read a user's `mask` argument."""
     if mask is None or isinstance(mask, Mask):

@@ -17,16 +17,8 @@ from gradxform.interop.optax_stage import CANNOT_DELAY, OptaxStage
 from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics.arguments import check_count
 from gradxform.trees.checks import FRESH_STATE, float_leaves
-from gradxform.trees.masks import (
-    Difference,
-    Mask,
-    MaskLike,
-    Partition,
-    PatternLike,
-    as_mask,
-    near_paths,
-)
-from gradxform.trees.paths import Leaves, describe, only
+from gradxform.trees.masks import Mask, MaskLike, Partition, PatternLike, as_mask, near_paths
+from gradxform.trees.paths import FlatTree, Leaves, describe, only
 
 
 @transformation
@@ -78,8 +70,8 @@ def freeze(
         check_count("until", until, minimum=0)
         if isinstance(inner, OptaxStage):
             raise TypeError(CANNOT_DELAY)
-    chosen = Difference(as_mask(masks[0]) if masks else None, as_mask(except_for))
-    return Freeze(inner, chosen, None if until is None else int(until))
+    chosen = as_mask(masks[0]) if masks else None
+    return Freeze(inner, chosen, as_mask(except_for), None if until is None else int(until))
 
 
 class Groups(Stage):
@@ -126,7 +118,8 @@ class Groups(Stage):
 
 
 class Freeze(Wrapper):
-    mask: Mask
+    mask: Mask | None  # `None` means all leaves
+    except_for: Mask | None
     until: int | None
 
     def init(self, plan: Plan) -> Any:
@@ -136,7 +129,9 @@ class Freeze(Wrapper):
         return plan.inner.update(grads, state, context)
 
     def frozen(self, plan: Plan) -> dict[str, float]:
-        chosen = plan.flat.cached(self.mask.select)
+        chosen = _at_least_one(self.mask, plan.flat) if self.mask else set(plan.flat.leaves)
+        if self.except_for:
+            chosen = chosen - _at_least_one(self.except_for, plan.flat)
         if chosen & float_leaves(plan.flat).keys() and not chosen & plan.leaves.keys():
             raise ValueError(
                 "`freeze` in a group matches only leaves of other groups, such as "
@@ -144,3 +139,15 @@ class Freeze(Wrapper):
             )
         steps = math.inf if self.until is None else self.until
         return dict.fromkeys(chosen & plan.leaves.keys(), steps)
+
+
+def _at_least_one(mask: Mask, flat: FlatTree) -> set[str]:
+    """The leaves of a mask for `freeze`. An empty one would silently train all leaves, or none."""
+    chosen = flat.cached(mask.select)
+    # Under `optax.masked`, the chosen leaves may all belong to another optimizer.
+    if flat.leaves and not chosen and not flat.masked:
+        raise ValueError(
+            f"The mask for `freeze` selects no leaf. {near_paths('', flat.leaves)} "
+            "Set one to True, or remove `freeze`."
+        )
+    return chosen
