@@ -4,13 +4,14 @@ Predictions of shape (n,) and targets of shape (n, 1) broadcast to (n, n). After
 result's shape no longer shows it, so the check reads the loss's jaxpr.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 
+from gradxform.jaxprs.interpreter import interpret
 from gradxform.study.trees import count_examples
 
 ELEMENTWISE = {
@@ -30,34 +31,24 @@ def check_broadcasts(losses: Callable[[Any], Any], batch: Any) -> None:
     """Raise if `losses(batch)` broadcasts a vector of the examples against a column of them."""
     size = count_examples(batch)
     if size > 1:
-        jaxpr = jax.make_jaxpr(losses)(batch).jaxpr
-        _follow(jaxpr, [Origin(frozenset([i])) for i in range(len(jaxpr.invars))], size)
+        jaxpr = jax.make_jaxpr(losses)(batch)
+        origins = [Origin(frozenset([i])) for i in range(len(jaxpr.in_avals))]
+        interpret(jaxpr, origins, functools.partial(_follow, size))
 
 
-def _follow(jaxpr: Any, inputs: list[Origin | None], size: int) -> list[Origin | None]:
-    """Return the origins of a jaxpr's outputs. `None` is a value that the examples do not reach."""
-    origins = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(variables: Any) -> list[Origin | None]:
-        return [None if isinstance(v, core.Literal) else origins.get(v) for v in variables]
-
-    for eqn in jaxpr.eqns:
-        sources = read(eqn.invars)
-        operands = [(_shape(v), x) for v, x in zip(eqn.invars, sources, strict=True) if x]
-        if not operands:
-            continue
-        if eqn.primitive.name in ELEMENTWISE or eqn.params.get("name") == "_where":
-            _check_operands(operands, size)
-        if (called := _called_jaxpr(eqn)) is not None:
-            origins.update(zip(eqn.outvars, _follow(called, sources, size), strict=True))
-            continue
-        arrays = frozenset[int]().union(*(origin.arrays for _, origin in operands))
-        was_vector = _shape(eqn.invars[0]) == (size,) or any(x.was_vector for _, x in operands)
-        for output in eqn.outvars:
-            origins[output] = Origin(
-                arrays, was_vector and _shape(output) in ((1, size), (size, 1))
-            )
-    return read(jaxpr.outvars)
+def _follow(size: int, eqn: Any, sources: list[Any]) -> list[Any]:
+    """Return the `Origin` of each output of an equation that the examples reach."""
+    inputs = zip(eqn.invars, sources, strict=True)
+    operands = [(_shape(v), x) for v, x in inputs if isinstance(x, Origin)]
+    if not operands:
+        return [None] * len(eqn.outvars)
+    if eqn.primitive.name in ELEMENTWISE or eqn.params.get("name") == "_where":
+        _check_operands(operands, size)
+    if (called := _called_jaxpr(eqn)) is not None:
+        return interpret(called, sources, functools.partial(_follow, size))
+    arrays = frozenset[int]().union(*(origin.arrays for _, origin in operands))
+    was_vector = _shape(eqn.invars[0]) == (size,) or any(x.was_vector for _, x in operands)
+    return [Origin(arrays, was_vector and _shape(v) in ((1, size), (size, 1))) for v in eqn.outvars]
 
 
 def _check_operands(operands: list[tuple[Any, Origin]], size: int) -> None:
@@ -81,7 +72,6 @@ def _shape(variable: Any) -> Any:
 def _called_jaxpr(eqn: Any) -> Any:
     """Return the body of a plain call, such as a `jit` or a `custom_jvp`, or else `None`."""
     body = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
-    body = getattr(body, "jaxpr", body)
     if body is None or eqn.primitive.name in ("scan", "shard_map", "pallas_call"):
         return None  # these bodies see slices of their operands
     same = (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
