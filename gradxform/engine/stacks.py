@@ -20,7 +20,6 @@ from gradxform.numerics.windows import Window
 # scratch memory. A CPU multiplies a large matrix at full speed alone, and would pay for the copy.
 _LIMITS = {"cpu": 2**17, "default": 2**27}
 
-Axes = tuple[tuple[int, ...], tuple[int, ...]]  # a matrix's input axes and its output axes
 Stack = tuple[jax.Array, dict[str, jax.Array], Any]  # a gradient, its slots and its parameter
 
 

@@ -35,18 +35,13 @@ class ClipByGlobalNorm(Rule):
 
 
 class RecordNorm(Rule):
-    """Change nothing, and report the norm over all leaves."""
+    """Report the norm over all leaves. A record with no slots has no `update` to run."""
 
     name: str
-    reach = "element"
     role = "record"
-    monotone = True
 
     def prepare(self, count: Array, grads: Gradients) -> Array:
         return grads.norm()
-
-    def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
-        return grad
 
 
 @transformation
