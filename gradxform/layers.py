@@ -8,10 +8,10 @@ from jax.typing import ArrayLike
 
 from gradxform.numerics.arguments import as_key, check_count, check_number
 from gradxform.numerics.dtypes import is_float, is_half, widen_with_result_dtype
+from gradxform.numerics.xla import summable
 from gradxform.toolkit.inputs import as_array
 
 __all__ = ["batch_norm", "dropout", "init_batch_norm"]
-from gradxform.numerics.xla import summable
 
 Arrays = dict[str, jax.Array]
 

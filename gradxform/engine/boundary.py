@@ -23,7 +23,7 @@ from gradxform.storage.policy import Storage
 from gradxform.storage.rounding import representable_update
 from gradxform.trees.arrays import all_jax_arrays, as_arrays
 from gradxform.trees.checks import check_gradients, float_leaves
-from gradxform.trees.paths import FlatTree, PyTree, describe, find, is_hole, only
+from gradxform.trees.paths import FlatTree, PyTree, describe, find, is_hole, map_nodes, only
 from gradxform.trees.rows import Rows
 
 NEEDS_PARAMS = (
@@ -167,9 +167,5 @@ def _leave(
 
 def _own_types(state: Any) -> list[Any]:
     """The shape and dtype of each array of a state. optax's own arrays may change theirs."""
-
-    def is_optax(node: Any) -> bool:
-        return isinstance(node, OptaxState)
-
-    leaves = jax.tree.leaves(state, is_optax)
-    return [jax.typeof(x.steps if is_optax(x) else x) for x in leaves]
+    ours = map_nodes(lambda x: x.steps, lambda node: isinstance(node, OptaxState), state)
+    return [jax.typeof(x) for x in jax.tree.leaves(ours)]

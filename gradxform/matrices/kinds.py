@@ -172,11 +172,7 @@ class _Model:
             outputs[param] = param.shape[matrix.outputs[-1]]
         takers = collections.Counter(itertools.chain(*inputs.values()))
         ends = [p for p in members if takers[outputs[p]] == (outputs[p] in inputs[p])]
-        return ends or [max(members, key=lambda p: re.sub(r"\d+", _zero_padded, p.path))]
-
-
-def _zero_padded(number: re.Match[str]) -> str:
-    return number[0].zfill(9)
+        return ends or [max(members, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(9), p.path))]
 
 
 def _vocabulary_heads(hidden: list[Parameter], tables: list[Parameter], root: int) -> Reasons:

@@ -30,7 +30,7 @@ def check_annotated(name: str, value: Any, annotation: Any) -> None:
     has_interval = annotation in (Decay, Rate, Limit, Positive, NonNegative, Finite)
     if has_interval and not _is_schedule(value, annotation):
         check_number(name, value, annotation.__metadata__[0])
-    elif is_array(value) and jnp.issubdtype(value.dtype, jnp.floating):
+    elif is_array(value):
         check_precision(name, value)
 
 
@@ -56,7 +56,14 @@ def check_number(name: str, value: Any, interval: str) -> None:
     A traced value has no value to look at, so only its shape and dtype are checked.
     """
     if is_array(value):
-        check_scalar_type(name, value)
+        if value.shape != ():
+            raise ValueError(
+                f"`{name}` must be a scalar, but has shape {value.shape}. "
+                "To try several values at once, use `jax.vmap`."
+            )
+        if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+            raise TypeError(f"`{name}` must be a real number, but is {value.dtype}.")
+        check_precision(name, value)
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a number in {interval}, but is {value!r}.")
     if isinstance(value, jax.core.Tracer):
@@ -67,18 +74,6 @@ def check_number(name: str, value: Any, interval: str) -> None:
     below = number <= high if interval[-1] == "]" else number < high
     if not (above and below):
         raise ValueError(f"`{name}` must be in {interval}, but is {number}.")
-
-
-def check_scalar_type(name: str, value: Any) -> None:
-    """Require an array to be one real number of at least float32's precision."""
-    if value.shape != ():
-        raise ValueError(
-            f"`{name}` must be a scalar, but has shape {value.shape}. "
-            "To try several values at once, use `jax.vmap`."
-        )
-    if not (jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)):
-        raise TypeError(f"`{name}` must be a real number, but is {value.dtype}.")
-    check_precision(name, value)
 
 
 def check_precision(name: str, value: Any) -> None:

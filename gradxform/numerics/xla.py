@@ -65,7 +65,8 @@ def max_abs(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
     def variadic(x: jax.Array) -> jax.Array:
         bits, zero = to_bits(x) & 0x7FFFFFFF, np.int32(0)  # these compare as the magnitudes do
-        reduce = functools.partial(lax.reduce, init_values=(zero, zero), computation=_maxima)
+        maxima = functools.partial(jax.tree.map, lax.max)
+        reduce = functools.partial(lax.reduce, init_values=(zero, zero), computation=maxima)
         if not axes or axes[-1] == x.ndim - 1:
             return from_bits(jnp.maximum(*reduce((bits, bits), dimensions=axes)))
         # Down a column, only a loop short enough to unroll is vectorized.
@@ -77,10 +78,6 @@ def max_abs(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     if spans_devices(x) or not isinstance(x.size, int):  # an all-reduce needs a standard reducer
         return from_bits(jnp.max(to_bits(x) & 0x7FFFFFFF, tuple(axes), keepdims=True))
     return lax.expand_dims(lax.platform_dependent(x, cpu=variadic, default=in_reducer), axes)
-
-
-def _maxima(a: Any, b: Any) -> Any:
-    return jax.tree.map(lax.max, a, b)
 
 
 def summable(x: jax.Array) -> jax.Array:

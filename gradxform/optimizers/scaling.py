@@ -10,12 +10,7 @@ from jax import Array
 
 from gradxform.engine.rule import Gradients, Leaf, Role, Rule, Slots, Step
 from gradxform.interop.transformation import Transform, Transformation, transformation
-from gradxform.numerics.arguments import (
-    Rate,
-    ScalarOrSchedule,
-    check_annotated,
-    check_number,
-)
+from gradxform.numerics.arguments import Rate, ScalarOrSchedule, check_annotated, check_number
 from gradxform.trees.masks import FirstMatch, Partition, PatternLike
 from gradxform.trees.paths import describe
 from gradxform.wrappers.chain import chain

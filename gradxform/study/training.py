@@ -1,5 +1,6 @@
 """`fit`: shuffled epochs, early stopping and a history."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -174,9 +175,8 @@ def _run_on_host(
     epoch: Callable[[Run], tuple[Run, jax.Array]], run: Run, epochs: int, progress: bool
 ) -> tuple[Run, np.ndarray]:
     """Call one compiled epoch from Python, where it can be watched and interrupted."""
-    bar = _progress_bar(epochs) if progress else None
     rows: list[np.ndarray] = []
-    try:
+    with contextlib.closing(_progress_bar(epochs)) if progress else contextlib.nullcontext() as bar:
         while len(rows) < epochs and run.active:
             run, losses = epoch(run)
             rows.append(np.asarray(losses))
@@ -184,9 +184,6 @@ def _run_on_host(
                 named = zip(("train", "validation"), rows[-1].tolist(), strict=False)
                 bar.set_postfix(dict(named), refresh=False)
                 bar.update()
-    finally:
-        if bar is not None:
-            bar.close()
     return run, np.stack(rows)
 
 

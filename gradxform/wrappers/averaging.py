@@ -231,11 +231,10 @@ class ScheduleFree(Tracking):
     fields = ScheduleFreeState._fields
 
     def init(self, plan: Plan) -> ScheduleFreeState:
-        zeros = [plan.wide_zero() for _ in range(2)]
         inner = plan.inner.init()
         if any(find(inner, optax.ScaleByScheduleState)) and _has_constant_rate(self.inner):
             raise TypeError(_SECOND_SCHEDULE)
-        return ScheduleFreeState(zeros[0], zeros[1], self.start(plan), inner)
+        return ScheduleFreeState(plan.wide_zero(), plan.wide_zero(), self.start(plan), inner)
 
     def update(self, plan: Plan, grads: Leaves, state: Any, context: Context) -> tuple[Leaves, Any]:
         updates, inner, tracking = self.step(plan, grads, state, context)

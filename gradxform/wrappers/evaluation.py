@@ -42,7 +42,7 @@ def eval_params(state: optax.OptState, params: PyTree) -> PyTree:
                     f"The state averages {describe(path)} of shape {x.shape}, which `params` "
                     "lacks. Pass the parameters that the optimizer trains."
                 )
-            x = _beside(x, param)
+            x = sharded_like(jax.device_put(x, jax.memory.Space.Device), param)
             if is_ours:  # before the first step, weights may have been loaded since `init`
                 count = jax.tree.leaves(found.weights.count)[0]
                 is_new = jnp.expand_dims(count == 0, range(count.ndim, x.ndim))
@@ -59,8 +59,3 @@ def _holds_bare_average(state: Any) -> bool:
         {"count", "average"} <= set(node) or _holds_bare_average(list(node.values()))
         for node in find(state, Mapping)
     )
-
-
-def _beside(x: jax.Array, param: Any) -> jax.Array:
-    """An array of state on the device, and sharded like its parameter."""
-    return sharded_like(jax.device_put(x, jax.memory.Space.Device), param)

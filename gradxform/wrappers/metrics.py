@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradxform.engine.foreign import OptaxState
 from gradxform.engine.state import State
-from gradxform.interop.optax_stage import OptaxState
 from gradxform.wrappers.averaging import AverageState, ScheduleFreeState
 from gradxform.wrappers.guard import GuardState
 from gradxform.wrappers.monitoring import MonitorState
