@@ -120,3 +120,13 @@ def test_each_trial_of_a_sweep_reads_a_rules_globals_anew(run):
 
     for config.factor in (0.1, 0.01):
         assert_close(run(gx.chain(Scale(), gx.sgd(1.0))), -config.factor)
+
+
+def test_new_numbers_do_not_recompile():
+    def run(x):
+        tx = gx.accumulate(gx.chain(gx.scale_by_path({"*": x}), gx.sgd(x)), 1)
+        assert tx.update(1.0, tx.init(0.0), lr_scale=x, weight=x, note=lambda: 0)[0] == -(x**3)
+
+    run(1.0)
+    with jax.no_tracing():
+        run(2.0)

@@ -7,6 +7,8 @@ import pytest
 
 import gradxform as gx
 from tests.support import assert_close, assert_same, at, scan, tree
+from tests.wrappers import support
+from tests.wrappers.support import ADAMW, OURS, REFERENCE, kernel, spoil
 
 PARAMS, GRADS = tree(0), tree(1, steps=(12,))
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 8)
@@ -73,3 +75,19 @@ def test_a_late_leaf_has_no_share_of_the_norm_until_it_starts():
 def test_a_late_start_is_refused_under_optaxs_shared_count(make):
     with pytest.raises(TypeError, match="start afresh"):
         make().init(PARAMS)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.freeze(OURS, "*/bias"),
+        gx.freeze(REFERENCE, "*/bias"),
+        gx.chain(gx.freeze(gx.clip_by_global_norm(1.0), "*/bias"), gx.adamw(**ADAMW)),
+    ],
+)
+def test_a_frozen_leaf_has_no_update_slots_or_share_of_the_norm(tx):
+    grads = support.GRADS
+    new, state = scan(tx, PARAMS, spoil(grads, 1, name="bias"))
+    assert_same(new["dense"]["bias"], PARAMS["dense"]["bias"])
+    assert_close(kernel(new), scan(REFERENCE, kernel(PARAMS), kernel(grads))[0])
+    assert all(leaf.shape != (32,) for leaf in jax.tree.leaves(state))
