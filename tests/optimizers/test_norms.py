@@ -1,5 +1,7 @@
 """Measuring the global norm, clipping by it and recording it."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -20,3 +22,23 @@ def test_norms_are_recorded_at_real_steps_and_change_nothing():
         gx.chain(gx.record_norm(), tx)
     with pytest.raises(ValueError, match="its own `name`"):
         gx.metrics(optax.chain(gx.record_norm(), tx).init(1.0))
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "limit"),
+    [
+        (1e19, np.float32, 1),
+        (8e37, np.float32, 1e-3),
+        (1e-30, np.float32, 1e-31),
+        (100, np.float16, 1),
+    ],
+)
+def test_clipping_gradients_whose_squares_do_not_fit(size, dtype, limit):
+    tx, grad = gx.clip_by_global_norm(limit), np.array([3 * size, 4 * size], dtype)
+    for update in (tx.update, jax.jit(tx.update)):
+        clipped = np.float64(update(grad, tx.init(grad))[0])
+        assert_close(clipped / limit, np.array([0.6, 0.8]), rtol=4 * np.finfo(dtype).eps, atol=0)
+
+
+def test_the_norm_of_a_large_leaf_is_accurate():
+    assert_close(gx.global_norm(jnp.full((4096, 4096), 0.1)), 409.6, rtol=1e-4)

@@ -1,5 +1,9 @@
 """Schedules in place of a rate, a momentum or a decay."""
 
+import dataclasses
+
+import jax
+import jax.numpy as jnp
 import optax
 import pytest
 
@@ -29,3 +33,16 @@ def test_momentum_and_decay_take_schedules(name, argument):
         scan(theirs, PARAMS, GRADS)[0],
         atol=1e-5,
     )
+
+
+def test_schedules_that_hold_arrays_are_told_apart():
+    @dataclasses.dataclass(frozen=True)
+    class Table:
+        rates: jax.Array
+
+        def __call__(self, count):
+            return self.rates[count]
+
+    for rate in (1.0, 2.0):
+        tx = gx.sgd(Table(jnp.full(2, rate)))
+        assert tx.update(1.0, tx.init(0.0))[0] == -rate

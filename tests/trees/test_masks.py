@@ -1,12 +1,13 @@
-"""Masks that select nothing, and NNX filters."""
+"""The forms that a mask can take."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import gradxform as gx
-from tests.support import assert_close, import_nnx
+from tests.support import assert_close, assert_same, import_nnx
 
 ONES = {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)}
 EMPTY = [False, {"a": False, "b": False}, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)]
@@ -45,3 +46,19 @@ def test_an_nnx_filter_gets_advice_that_works():
 def test_brackets_in_a_path(pattern, frozen):
     tx, ones = gx.freeze(gx.sgd(1.0), pattern), {"w[0]": 1.0, "w0": 1.0}
     assert tx.update(ones, tx.init(ones))[0] == {"w[0]": -1, "w0": -1} | {frozen: 0}
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "*/kernel",
+        ["kernel", "a/k*"],
+        {"kernel": True, "a": {"kernel": np.True_, "bias": False}, "b": False},
+        lambda params: jax.tree.map(lambda p: p.ndim == 2, params),
+    ],
+)
+def test_every_form_of_mask(mask):
+    w, b = jnp.ones((1, 1)), jnp.ones(1)
+    params, tx = {"kernel": w, "a": {"kernel": w, "bias": b}, "b": [b, b]}, gx.weight_decay(2, mask)
+    expected = {"kernel": 3 * w, "a": {"kernel": 3 * w, "bias": b}, "b": [b, b]}
+    assert_same(tx.update(params, tx.init(params), params)[0], expected)
