@@ -168,13 +168,6 @@ def test_gradients_sharded_otherwise_than_their_parameters(name):
     assert_close(new, on_one_device(tx))
 
 
-def test_sharpness_on_an_explicit_mesh():
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
-        params = jax.device_put([jnp.ones(8), jnp.ones(3)], [P("x"), P()])
-        found = gx.sharpness(lambda p: jnp.sum(p[0] ** 2) + 2 * jnp.sum(p[1] ** 2), params, 0)
-    assert_close(found, 4, rtol=1e-3)
-
-
 def test_two_processes_match_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

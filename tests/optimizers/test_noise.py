@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import gradxform as gx
+from tests.independence import assert_independent
 from tests.support import all_updates, assert_same
 
 N = 2**18
@@ -15,14 +16,6 @@ N = 2**18
 def noise(key=0, tree=None, count=0):
     tx, tree = gx.gradient_noise(1.0, 0.0, key=key), jnp.zeros((512, 512)) if tree is None else tree
     return tx.update(tree, tx.init(tree)._replace(count=jnp.array(count)))[0]
-
-
-def assert_independent(a, b):
-    """No correlation at any lag, in the values or in their sizes."""
-    for transform in (np.asarray, np.abs):
-        x, y = (stats.zscore(transform(np.float64(z).ravel())) for z in (a, b))
-        correlation = np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(y).conj()) / x.size
-        assert np.abs(correlation[int(a is b) :]).max() < 6 / np.sqrt(x.size)
 
 
 def test_distribution_and_tails():
@@ -82,22 +75,3 @@ def test_a_leaf_of_more_than_2_to_the_32_elements_does_not_repeat(shape):
     compiled = two_runs.lower(0.0).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**26
     assert_independent(*compiled(0.0))
-
-
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-def test_perturb(dtype):
-    x = np.ones(N, dtype)
-    noisy = gx.perturb(0, {"a": x, "b": x, "label": np.arange(3), "name": "digits"}, 0.5)
-    assert noisy["a"].dtype == dtype and noisy["name"] == "digits"
-    assert_same(noisy["label"], np.arange(3))
-    z = np.float64(noisy["a"])
-    np.testing.assert_allclose([z.mean(), z.std()], [1, 0.5], atol=2.5 / np.sqrt(N))
-    assert_independent(noisy["a"], noisy["b"])
-    batch = jax.jit(jax.vmap(gx.perturb, (0, None, 0)))(jnp.arange(2), x, jnp.array([0, 1.0]))
-    assert_same(batch[0], x)
-    np.testing.assert_allclose(np.float64(batch[1]).std(), 1, rtol=0.01)
-
-
-def test_perturb_refuses_a_tree_with_nothing_to_perturb():
-    with pytest.raises(TypeError, match="no floating-point leaf"):
-        gx.perturb(0, np.ones((8, 8), np.uint8), 1.0)

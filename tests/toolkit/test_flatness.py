@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import gradxform as gx
 from gradxform.toolkit.flatness import sam, sharpness
+from tests.support import assert_close
 
 
 def test_sharpness_of_quadratics_with_known_spectra():
@@ -72,3 +74,10 @@ def test_mistakes_are_named():
 def test_sharpness_treats_a_complex_parameter_as_two_real_ones():
     found = jax.vmap(lambda key: sharpness(lambda z: z.real**2 + 3 * z.imag**2, 1 + 1j, key))
     np.testing.assert_allclose(jax.jit(found)(np.arange(8)), 6, rtol=1e-4)
+
+
+def test_sharpness_on_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        params = jax.device_put([jnp.ones(8), jnp.ones(3)], [jax.P("x"), jax.P()])
+        found = gx.sharpness(lambda p: jnp.sum(p[0] ** 2) + 2 * jnp.sum(p[1] ** 2), params, 0)
+    assert_close(found, 4, rtol=1e-3)
