@@ -15,7 +15,7 @@ from gradxform.engine.stage import Stage, Wrapper
 from gradxform.interop.transformation import Transform, as_stage, transformation
 from gradxform.numerics import norms
 from gradxform.numerics.elementwise import nonzero, safe_sqrt
-from gradxform.numerics.sharding import unsharded
+from gradxform.numerics.sharding import unsharded, varying_axes
 from gradxform.trees.checks import FRESH_STATE, check_state_type
 from gradxform.trees.paths import Leaves, describe
 
@@ -105,8 +105,10 @@ def _rms(leaf: Leaf, grad: Any, param: jax.Array, step: Any, context: Context) -
 
     norm, scale = norms.norm_from(totals(norms.square_sums, arrays[0]))
     rest = map(safe_sqrt, totals(norms.plain_square_sums, arrays[1:]))
-    root = jnp.sqrt(nonzero(jnp.asarray(size, norm.dtype)))
-    results = norm / root / scale, *(x / root for x in rest)
+    # Under `shard_map`, the sums are over all shards, but the shapes are those of one.
+    shards = [math.prod(map(jax.lax.axis_size, varying_axes(x))) for x in arrays]
+    roots = [jnp.sqrt(nonzero(jnp.asarray(size, norm.dtype)) * count) for count in shards]
+    results = norm / roots[0] / scale, *map(jnp.divide, rest, roots[1:])
     return [jnp.broadcast_to(x.astype(jnp.float32), shape) for x in results]
 
 

@@ -100,6 +100,18 @@ def test_on_a_mesh(kind):
         assert_close(figures(tx, params, params, params=params)[""]["grad_rms"], np.arange(4))
 
 
+def test_a_leaf_in_shards_under_shard_map_has_the_figures_of_the_whole():
+    tx, x = gx.monitor(gx.sgd(0.5)), np.arange(8, dtype=np.float32)
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
+    def measure(x):
+        return gx.metrics(tx.update(2 * x, tx.init(x), x)[1])["leaves"][""]
+
+    expected = {"grad_rms": 2 * rms(x), "param_rms": rms(x), "update_ratio": 1}
+    assert_close(jax.jit(measure)(x), expected)
+
+
 def test_orbax_saves_its_state_without_ocdbt(tmp_path):
     tx = gx.monitor(gx.sgd(0.1))
     state = step(tx, PARAMS, tx.init(PARAMS), GRADS)[1]
