@@ -16,7 +16,7 @@ from gradxform.fused.schedule import Schedule
 from gradxform.interop.transformation import Transform, Update, as_stage
 from gradxform.jaxprs.interpreter import Values
 from gradxform.jaxprs.losses import check_is_function, trace_loss
-from gradxform.trees.arrays import as_arrays
+from gradxform.trees.arrays import as_arrays, is_reference
 from gradxform.trees.paths import FlatTree, Leaves, PyTree, floats_in, only
 
 
@@ -25,7 +25,8 @@ def fused_step(loss_fn: Callable[..., Any], tx: Transform, *, has_aux: bool = Fa
 
     The result is a pure `step(params, state, *args) -> (params, state, loss)`, where the loss is
     `loss_fn(params, *args)`, or `(loss, aux)` with `has_aux`. Keywords such as `lr_scale` go to
-    `tx.update`. Put it under `jax.jit`, and donate the parameters and the state.
+    `tx.update`. Put it under `jax.jit`, and donate the parameters and the state. A parameter that
+    is a `jax.Ref` reaches `loss_fn` as an array, and is updated in place.
 
     The numbers and the state are those of `value_and_grad`, `update` and `apply_updates`, so a run
     can switch at any step. A statistic of the whole gradient, such as a clip's norm, costs another
@@ -106,7 +107,8 @@ class _Traced:
         self, step: FusedStep, params: PyTree, state: Any, args: Any, keywords: Any
     ) -> None:
         self.step, self.flat = step, FlatTree.of(params)
-        self.arrays = FlatTree.of(as_arrays(self.flat.build(floats_in(params))))
+        self.refs = {path: x for path, x in self.flat.leaves.items() if is_reference(x)}
+        self.arrays = FlatTree.of(as_arrays(self.flat.build(floats_in(params) | self.refs)))
         self.plan = Plan.of(as_stage(step.tx), self.arrays)
         self.params = self.plan.params
         loss, self.rebuild_aux = trace_loss(
@@ -152,6 +154,8 @@ class _Traced:
         loss, *aux = Passes(self.schedule, self.plan, self.variables, known).run()
         new, state = self.outputs.unflatten(known.read(self.schedule.update.outvars))
         loss = (loss, self.rebuild_aux(aux)) if self.step.has_aux else loss
+        for path, ref in only(self.refs, new).items():
+            ref[...] = new.pop(path)
         return self.flat.build(self.flat.leaves | new), state, loss
 
     def fusion(self) -> Fusion:

@@ -153,6 +153,17 @@ def test_aux_callbacks_and_writes_to_refs_happen_once():
     assert step.explain(params, TX.init(params), TOKENS[0]).passes == 2
 
 
+def test_parameters_that_are_refs_are_updated_in_place():
+    def values(refs):
+        return jax.tree.map(lambda ref: ref[...], refs)
+
+    refs = jax.tree.map(jax.new_ref, weights())
+    step = gx.fused_step(lambda refs, tokens: loss(values(refs), tokens), TX)
+    state, _ = jax.jit(lambda *args: step(*args)[1:])(refs, TX.init(refs), TOKENS[0])
+    assert_close((values(refs), state), train(plain_step(loss, TX), TX, weights(), TOKENS[:1])[:2])
+    assert step.explain(refs, state, TOKENS[0]).by_layer == STACKS
+
+
 def test_a_callback_in_the_backward_pass_is_not_repeated():
     calls = []
 
