@@ -77,12 +77,17 @@ class DeferringRunner(Runner):
 
     def _defer(self, paths: Sequence[str], work: Work, args: Any, is_sum: bool = False) -> Any:
         traced, shapes = jax.make_jaxpr(functools.partial(work, None), return_shape=True)(*args)
-        if traced.effects:
+        if has_side_effects(traced):
             self._keep(paths, "a rule has a side effect, which must happen once")
             return super().run(paths, work, *args)
         leaves, inputs = jax.tree.flatten(args)
         call = Deferred(paths, work, inputs, jax.tree.structure(shapes), traced.out_avals, is_sum)
         return call.outputs.unflatten(deferred_p.bind(*leaves, call=call))
+
+
+def has_side_effects(program: Any) -> bool:
+    """Whether a jaxpr or an equation must run only once. A collective may be repeated."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in program.effects)
 
 
 def _measure(

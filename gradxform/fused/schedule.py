@@ -11,7 +11,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from gradxform.fused.deferred import deferred_p
+from gradxform.fused.deferred import deferred_p, has_side_effects
 from gradxform.fused.gradient import Gradient
 
 
@@ -33,7 +33,7 @@ class Schedule:
         while self._keep_more():
             pass
         self._assign()
-        if self.passes > 1 and any(eqn.effects for eqn in gradient.backward):
+        if self.passes > 1 and any(map(has_side_effects, gradient.backward)):
             self._keep(grads, "a second backward pass would repeat the model's side effects")
             self._keep_more()
             self._assign()

@@ -6,7 +6,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import gradxform as gx
-from tests.fused.models import STACKS, TOKENS, loss, plain_step, train, weights
+from tests.fused.models import STACKS, TOKENS, block, loss, plain_step, train, weights
 from tests.support import assert_close
 
 pytestmark = pytest.mark.slow
@@ -57,6 +57,33 @@ def test_sharded_parameters(kind):
     assert_as_on_one_device((new, state, losses), tx)
     for tree in new, state.nu:
         assert tree["layers"]["up"]["kernel"].addressable_data(0).shape == (3, 16, 8)
+
+
+@pytest.mark.parametrize("spec", [P(), P(None, None, "data")], ids=["replicated", "sharded"])
+def test_collectives_under_shard_map_are_no_side_effects(spec):
+    def layer(x, own):
+        if spec != P():
+            own["up"] = jax.lax.all_gather(own["up"], "data", axis=1, tiled=True)
+        return block(x, own)
+
+    def mean_loss(params, tokens):
+        value = loss(params, tokens, lambda x, layers: jax.lax.scan(layer, x, layers)[0])
+        return jax.lax.pmean(value, "data")
+
+    tx, found = gx.monitor(gx.chain(CLIP, gx.momentum(0.5))), []
+    step = gx.fused_step(mean_loss, tx)
+
+    def on_shard(*args):
+        found.append(step.explain(*args))
+        return step(*args)
+
+    trees = weights(), tx.init(weights())
+    specs = jax.tree.map(lambda x: spec if x.shape == (3, 16, 32) else P(), trees)
+    with mesh(AxisType.Auto):
+        sharded = jax.shard_map(on_shard, in_specs=(*specs, P("data")), out_specs=(*specs, P()))
+        actual = train(sharded, tx, weights())
+    assert found[0] == (2, STACKS, ["embed"], {})
+    assert_as_on_one_device(actual, tx)
 
 
 def test_offload():
