@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
 
 from gradxform.jaxprs.equations import bodies, carry_of, operation
 from gradxform.jaxprs.interpreter import bind, interpret
@@ -55,17 +55,21 @@ class Gradient:
         root = self.origin(self.grads[path]).root
         return self._stacked_by.get(root) if isinstance(root, Var) else None
 
-    def why_not_by_layer(self, path: str) -> str | None:
-        """What stands between a scan's stacked output and this leaf's gradient, if anything."""
+    def why_not_by_layer(self, path: str, is_stack: bool) -> str | None:
+        """What keeps a scan from giving this leaf's gradient one layer at a time, if anything."""
         root = self.origin(self.grads[path]).root
         last = self._maker(root)
         if last is None or self.scan_of(path):
             return None
+        if is_stack and any(_has(body, "scan") for body in jaxprs_in_params(last.params)):
+            return f"the scan over this stack is inside a `{operation(last)[0]}`"
+        if is_stack and last.primitive.name == "scan":
+            return "a loop reads this whole stack, and does not take it as its `xs`"
         todo, seen = [root], set[Var]()
         while todo:
             if (variable := todo.pop()) in self._stacked_by:
                 if last.primitive.name == "add_any":
-                    return "the loss also reads this stack outside its scan, as a penalty does"
+                    return "the loss reads this stack twice, as with a penalty or a second scan"
                 return f"the model passes this stack through `{operation(last)[0]}` to its scan"
             eqn = self._maker(variable)
             inputs = [] if eqn is None or bodies(eqn) else _variables(eqn.invars)

@@ -115,7 +115,11 @@ class _Traced:
             step.loss_fn, self.flat, self.params, args, {}, step.has_aux
         )
         gradient = Gradient(loss, self.params)
-        reasons = {p: why for p in self.params if (why := gradient.why_not_by_layer(p))}
+        reasons = {
+            path: why
+            for path, leaf in self.plan.leaves.items()
+            if (why := gradient.why_not_by_layer(path, is_stack=0 in leaf.layers))
+        }
         runner = DeferringRunner(set(filter(gradient.scan_of, self.params)), reasons)
 
         def update(grads: list[Any], params: list[Any], state: Any) -> Any:

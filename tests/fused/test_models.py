@@ -79,6 +79,34 @@ def test_a_stack_that_a_penalty_reads_takes_the_plain_update():
     assert fusion.by_layer == STACKS[:-1] and "penalty" in fusion.unfused["layers/up/kernel"]
 
 
+def indexed(x, layers):
+    return jax.lax.fori_loop(
+        0, LAYERS, lambda i, x: block(x, jax.tree.map(lambda w: w[i], layers))[0], x
+    )
+
+
+UNFUSED = {
+    "a second scan": lambda x, w: scanned(scanned(x, w), w),
+    "inside a `cond`": lambda x, w: jax.lax.cond(x.sum() > 0, scanned, lambda x, _: x, x, w),
+    "inside a `scan`": lambda x, w: jax.lax.map(lambda row: scanned(row, w), x),
+    "as its `xs`": indexed,
+    "through `rev`": lambda x, w: scanned(x, jax.tree.map(lambda w: w[::-1], w)),
+}
+
+
+@pytest.mark.parametrize("reason", UNFUSED)
+def test_a_stack_whose_whole_gradient_exists_is_reported(reason):
+    step = gx.fused_step(functools.partial(loss, run=UNFUSED[reason]), TX)
+    unfused = step.explain(weights(), TX.init(weights()), TOKENS[0]).unfused
+    assert list(unfused) == STACKS and all(reason in why for why in unfused.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reason", UNFUSED)
+def test_such_a_stack_takes_the_plain_update(reason):
+    check(functools.partial(loss, run=UNFUSED[reason]), TX, weights())
+
+
 def test_two_stacks_and_a_leaf_that_the_loss_does_not_use():
     def both(params, tokens):
         return loss(params, tokens, lambda x, w: scanned(scanned(x, w), params["more"]))
