@@ -131,9 +131,11 @@ def _is_cast(eqn: JaxprEqn) -> bool:
     return name in ("convert_element_type", "copy", "name") and is_float(eqn.invars[0].aval)
 
 
-def _stacked_outputs(scan: JaxprEqn) -> list[Var]:
+def _stacked_outputs(scan: JaxprEqn) -> list[Any]:
+    """A scan's stacks. One number for each layer is a vector to the rules, so it stays whole."""
     carry = carry_of(scan)
-    return scan.outvars[carry.stop - carry.start :] if scan.params["length"] else []
+    stacked: list[Any] = scan.outvars[carry.stop - carry.start :] if scan.params["length"] else []
+    return [v for v in stacked if v.aval.ndim > 1]
 
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradxform as gx
-from tests.fused.models import STACKS, TOKENS, check, loss, plain_step, train, weights
+from tests.fused.models import STACKS, TOKENS, block, check, loss, plain_step, train, weights
 from tests.support import assert_close, assert_same
 
 CLIP = gx.clip_by_global_norm(0.1)
@@ -94,6 +94,20 @@ def test_a_group_that_cannot_be_fused_costs_the_others_nothing(tx, reason):
 def test_a_clip_spans_fused_and_unfused_leaves():
     tx = gx.chain(CLIP, gx.groups({"*/up/*": optax.sgd(0.1), "*": adam()}))
     assert check(loss, tx, weights()).passes == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["auto", "adafactor by layer"])
+def test_a_number_for_each_layer_costs_no_pass(name):
+    def gated(params, tokens):
+        def layer(x, own):
+            return own["gate"] * block(x, own)[0], None
+
+        return loss(params, tokens, lambda x, layers: jax.lax.scan(layer, x, layers)[0])
+
+    params = weights()
+    params["layers"]["gate"] = jnp.array([0.5, 1.0, 1.5])
+    assert check(gated, FUSED[name][0], params) == (1, STACKS, ["embed", "layers/gate"], {})
 
 
 def test_an_optax_optimizer_takes_the_plain_step():
