@@ -1,6 +1,7 @@
 """`fused_step`, and its account of what it fuses."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from gradxform.engine.plan import Plan
+from gradxform.engine.rule import Rule
+from gradxform.engine.state import State
 from gradxform.engine.updates import apply_updates
 from gradxform.fused.deferred import DeferringRunner
 from gradxform.fused.gradient import Gradient
@@ -17,7 +20,8 @@ from gradxform.interop.transformation import Transform, Update, as_stage
 from gradxform.jaxprs.interpreter import Values
 from gradxform.jaxprs.losses import check_is_function, trace_loss
 from gradxform.trees.arrays import as_arrays, is_reference
-from gradxform.trees.paths import FlatTree, Leaves, PyTree, floats_in, only
+from gradxform.trees.paths import FlatTree, Leaves, PyTree, find, floats_in, only
+from gradxform.wrappers.chain import chain
 
 
 def fused_step(loss_fn: Callable[..., Any], tx: Transform, *, has_aux: bool = False) -> "FusedStep":
@@ -45,7 +49,7 @@ def fused_step(loss_fn: Callable[..., Any], tx: Transform, *, has_aux: bool = Fa
     """
     check_is_function(loss_fn)
     as_stage(tx)
-    return FusedStep(loss_fn, tx, has_aux)
+    return FusedStep(loss_fn, chain(tx) if isinstance(tx, Rule) else tx, has_aux)
 
 
 class Fusion(NamedTuple):
@@ -106,6 +110,7 @@ class _Traced:
     def __init__(
         self, step: FusedStep, params: PyTree, state: Any, args: Any, keywords: Any
     ) -> None:
+        _check_call(step.loss_fn, params, args, keywords)
         self.step, self.flat = step, FlatTree.of(params)
         self.refs = {path: x for path, x in self.flat.leaves.items() if is_reference(x)}
         self.arrays = FlatTree.of(as_arrays(self.flat.build(floats_in(params) | self.refs)))
@@ -169,6 +174,19 @@ class _Traced:
         by_leaf = [path for path in fused if not schedule.site(path)]
         unfused = {path: schedule.reasons[path] for path in only(self.params, schedule.reasons)}
         return Fusion(schedule.passes, by_layer, by_leaf, unfused)
+
+
+def _check_call(loss_fn: Callable[..., Any], params: PyTree, args: Any, keywords: Any) -> None:
+    if any(find(params, State)):
+        raise TypeError("`params` holds optimizer state. Call `step(params, state, *args)`.")
+    # `update` ignores a keyword that it has no use for, so the loss would keep its default.
+    if names := keywords.keys() - {"lr_scale"}:
+        for index, each in enumerate(inspect.signature(loss_fn).parameters.values()):
+            if each.name in names and (index > len(args) or each.kind == each.KEYWORD_ONLY):
+                raise TypeError(
+                    "Keywords of a fused step go to `tx.update`, so `loss_fn` would not get "
+                    f"`{each.name}`. Pass it by position, or bind it with `functools.partial`."
+                )
 
 
 def _add(window: Any, update: jax.Array, param: jax.Array, shared: None) -> tuple[None, jax.Array]:

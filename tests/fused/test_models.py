@@ -245,6 +245,8 @@ def test_no_whole_gradient_is_held():
         (lambda: gx.fused_step(lambda p: (p.sum(), 1), TX)(X, TX.init(X)), "has_aux=True"),
         (lambda: gx.fused_step(jnp.sum, TX)(X, TX.init(X), lr_scale=-1), "`lr_scale`"),
         (lambda: gx.fused_step(jnp.sum, TX)(X, TX.init(X), lr_scales=1), "Did you mean"),
+        (lambda: gx.fused_step(jnp.sum, TX)(TX.init(X), X), r"step\(params, state"),
+        (lambda: gx.fused_step(lambda p, noisy=0: noisy, TX)(X, TX.init(X), noisy=1), "position"),
     ],
 )
 def test_bad_input(call, message):

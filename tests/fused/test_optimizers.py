@@ -114,6 +114,30 @@ def test_an_optax_optimizer_takes_the_plain_step():
     assert len(check(loss, optax.sgd(0.1, 0.9), weights()).unfused) == 5
 
 
+def test_a_rule_by_itself_is_an_optimizer():
+    x, step = jnp.array([1.0, 3.0]), gx.fused_step(lambda x: jnp.sum(x**2) / 2, Centered())
+    assert step(x, gx.chain(Centered()).init(x))[0].tolist() == [0, 4]
+
+
+def test_a_keyword_that_the_loss_gets_by_position_may_go_to_the_optimizer_too():
+    tx, x = gx.accumulate(gx.sgd(1.0), 2), jnp.zeros(())
+    step, state = gx.fused_step(lambda x, weight: weight * x, tx), tx.init(x)
+    for weight in 1.0, 3.0:
+        x, state, _ = step(x, state, weight, weight=weight)
+    assert_close(x, -(1 * 1 + 3 * 3) / 4)
+
+
+def test_a_rule_can_conjugate_complex_gradients():
+    class Conjugate(gx.Rule):
+        reach = "element"
+
+        def update(self, grad, slots, param, step):
+            return grad.conj()
+
+    tx, z = gx.chain(Conjugate(), gx.sgd(0.25)), jnp.array(2 + 4j)
+    assert_close(gx.fused_step(lambda z: abs(z) ** 2, tx)(z, tx.init(z))[0], 1 + 2j)
+
+
 def test_frozen_leaves_are_not_differentiated():
     fusion = check(loss, gx.freeze(adam(), except_for="*/up/*"), weights())
     assert fusion == (1, ["layers/up/kernel"], [], {})
