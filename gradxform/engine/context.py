@@ -69,11 +69,11 @@ class LrScale:
         return steps | context.map(lambda x, factor: widen(x) * factor, todo, self.factor)
 
     def yet_to_apply(self, record: str, paths: Collection[str]) -> Any:
-        """The factor for a size that is recorded after the learning rate, but before `apply`."""
+        """The factor for the size of a step that is recorded before `apply`."""
         unscaled = [path for path in paths if self.is_given and path not in self._scaled]
         routes = (self._plan.routes[path] for path in unscaled)
-        earlier = (route[: route.index(("record", record))] for route in routes)
-        return self.factor if any(order.count(route, "learning_rate") for route in earlier) else 1
+        is_step = any(order.is_step_at(route, route.index(("record", record))) for route in routes)
+        return self.factor if is_step else 1
 
 
 @dataclasses.dataclass(frozen=True)

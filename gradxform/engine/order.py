@@ -19,6 +19,13 @@ def stepped(routes: dict[str, Route]) -> set[str]:
     return {path for path, route in routes.items() if count(route, *MAY_STEP)}
 
 
+def is_step_at(route: Route, index: int) -> bool:
+    """Whether a learning rate comes before a place in a route, or else all that may act as one."""
+    before, after = route[:index], route[index:]
+    is_last = count(before, *MAY_STEP) and not count(after, *MAY_STEP)
+    return bool(count(before, "learning_rate") or is_last)
+
+
 def count(route: Route, *roles: str) -> int:
     return sum(role in roles for role, _ in route)
 

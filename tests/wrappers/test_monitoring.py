@@ -44,6 +44,13 @@ def test_it_changes_no_step_and_measures_each_layer(tx):
         assert found[path]["grad_rms"].shape == grad.shape
 
 
+@pytest.mark.parametrize("factor", [-2.0, 2.0])
+def test_lr_scale_counts_though_no_stage_is_a_learning_rate(factor):
+    ones = jnp.ones(2)
+    found = figures(gx.monitor(optax.scale(factor)), ones, params=ones, lr_scale=0.5)
+    assert_close(found[""]["update_ratio"], 1)
+
+
 def test_the_ratio_is_taken_before_rounding():
     ones = jnp.ones(64, jnp.bfloat16)
     assert_close(
