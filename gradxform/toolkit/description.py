@@ -44,6 +44,11 @@ def describe(tx: Transform, params: PyTree) -> Description:
     stage, given = as_stage(tx), FlatTree.of(params)
     shapes = {p: x for p, x in given.leaves.items() if hasattr(x, "shape") or type(x) is float}
     shardings = {path: getattr(x, "sharding", None) for path, x in shapes.items()}
+    if given.leaves and not shapes:
+        raise TypeError(
+            "`params` holds no array. Pass the parameters, or a `jax.ShapeDtypeStruct` for each, "
+            "as `jax.eval_shape` returns."
+        )
     found = []
 
     def inspect(arrays: dict[str, Any]) -> None:
@@ -59,7 +64,8 @@ def describe(tx: Transform, params: PyTree) -> Description:
 
 
 def _description(plan: Plan, state: Any, shardings: dict[str, Any]) -> Description:
-    parts, leaves = list(plan.walk(state)), float_leaves(plan.flat)
+    parts = list(plan.walk(state))
+    leaves = {path: x for path, x in plan.flat.leaves.items() if x is not None}
     held, rules = collections.defaultdict(list), collections.defaultdict(list)
     for part in parts:
         for each in part.plan.stage.held(*part) if part.state is not None else ():
@@ -77,7 +83,7 @@ def _description(plan: Plan, state: Any, shardings: dict[str, Any]) -> Descripti
     shared = total - sum(row.state_bytes for row in merged)  # counts, and arrays of no one leaf
     return Description(
         rows=merged,
-        parameters=sum(x.size for x in leaves.values()),
+        parameters=sum(x.size for x in float_leaves(plan.flat).values()),
         param_bytes=_nbytes(leaves),
         state_bytes=total,
         device_param_bytes=sum(

@@ -65,7 +65,7 @@ class Description:
     Attributes:
         rows: What happens to each leaf.
         parameters: The number of floating-point parameters, frozen ones included.
-        param_bytes: Their size.
+        param_bytes: The size of all leaves, with integer ones such as quantized weights.
         state_bytes: The size of the whole state, with its counters.
         device_param_bytes: The size of the parameters on each device.
         device_state_bytes: The size of the state on each device.
@@ -81,7 +81,7 @@ class Description:
     host_state_bytes: int
 
     def __repr__(self) -> str:
-        table = self._table()
+        table = self._table() if self.rows else []
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
         return "\n".join([*lines, *self._totals()])

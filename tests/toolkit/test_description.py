@@ -37,7 +37,7 @@ def test_the_bytes_are_those_of_the_state(name):
 def test_each_row_tells_what_happens_to_its_leaves():
     tx = gx.compress(gx.muon(0.1, weight_decay=0.25, mask="*/kernel"), 8)
     tx = gx.freeze(gx.freeze(gx.chain(optax.clip(1.0), tx), "embed"), "*/bias", until=7)
-    bias, kernel, embed = gx.describe(tx, PARAMS).rows
+    bias, kernel, embed, _ = gx.describe(tx, PARAMS).rows
     assert (kernel.path, kernel.paths) == (
         "block_1/*/kernel",
         ("block_1/0/kernel", "block_1/1/kernel"),
@@ -94,6 +94,18 @@ def test_an_equinox_model_and_an_empty_tree():
     model = eqx.nn.MLP(4, 4, 4, 2, key=jax.random.key(0))
     assert [len(row.paths) for row in gx.describe(gx.adam(), model).rows] == [3, 3]
     assert gx.describe(gx.adam(), {}).rows == []
+
+
+def test_quantized_weights_are_frozen_and_count_as_bytes():
+    params = {"base": jax.ShapeDtypeStruct((100, 10), jnp.int8), "lora": jnp.ones(10)}
+    found = gx.describe(gx.adam(), params)
+    assert [(row.dtype, row.frozen) for row in found.rows] == [("int8", True), ("float32", False)]
+    assert (found.parameters, found.param_bytes, found.device_param_bytes) == (10, 1040, 1040)
+
+
+def test_tuples_are_not_taken_for_shapes():
+    with pytest.raises(TypeError, match="ShapeDtypeStruct"):
+        gx.describe(gx.adam(), {"w": (3, 4)})
 
 
 def test_paths_stay_text_in_html():
