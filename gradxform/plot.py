@@ -1,7 +1,7 @@
 """Pictures of a run, on matplotlib axes. Needs the `plot` extra."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from gradxform.numerics.arguments import check_count
 from gradxform.study import Fit
+from gradxform.toolkit.table import repeats
 from gradxform.trees.masks import Pattern, PatternLike
 from gradxform.trees.paths import FlatTree
 from gradxform.wrappers.monitoring import FIGURES
@@ -19,7 +20,8 @@ from gradxform.wrappers.monitoring import FIGURES
 try:
     from matplotlib import pyplot as plt
     from matplotlib.axes import Axes
-    from matplotlib.colors import ListedColormap, LogNorm
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import LogNorm
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("`gradxform.plot` needs matplotlib. Install `gradxform[plot]`.") from error
@@ -28,6 +30,8 @@ __all__ = ["landscape", "layer_history", "learning_curves", "optimizer_paths"]
 
 Function = Callable[[jax.Array], jax.Array]
 Limits = tuple[float, float]
+
+_MOST_LABELS = 32  # that fit along the height of a figure
 
 
 def landscape(fn: Function, xlim: Limits, ylim: Limits, *, ax: Axes | None = None) -> Axes:
@@ -149,7 +153,7 @@ def learning_curves(run: Fit, *, label: str | None = None, ax: Axes | None = Non
 
 
 def layer_history(
-    history: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    history: Iterable[Mapping[str, Any]] | Mapping[str, Any],
     figure: str = "update_ratio",
     *,
     pattern: PatternLike = "*",
@@ -160,6 +164,9 @@ def layer_history(
     `history` is a list of results of `metrics`, or one whose arrays `lax.scan` has stacked.
     `pattern` selects the leaves. Zero is drawn in white, and NaN or infinity in red.
 
+    Up to 32 rows are labelled one by one. Beyond that, each stack or each set of numbered leaves
+    is one labelled band, with its first layer at the top.
+
     >>> import gradxform as gx
     >>> from gradxform import plot
     >>> tx, params = gx.monitor(gx.adam()), {"bias": jnp.ones(4), "stack": jnp.ones((2, 4, 4))}
@@ -168,37 +175,74 @@ def layer_history(
     ...     _, state = tx.update(params, state, params)
     ...     history.append(gx.metrics(state))
     >>> [label.get_text() for label in plot.layer_history(history).get_yticklabels()]
-    ['bias', 'stack']
+    ['bias', 'stack[0]', 'stack[1]']
     """
     if figure not in FIGURES:
         raise ValueError(f"`figure` must be one of {FIGURES}, but is {figure!r}.")
-    if not isinstance(history, Mapping) and len(history):
-        history = jax.tree.map(lambda *xs: np.stack(xs), *history)
-    if not isinstance(history, Mapping) or "leaves" not in history or np.ndim(history["step"]) != 1:
-        raise TypeError("`history` must list the `metrics` of an optimizer that has a `monitor`.")
-    steps = np.asarray(history["step"]) + np.asarray(history.get("skipped_steps", 0))
-    chosen = Pattern.of(pattern).select(FlatTree.of(dict.fromkeys(history["leaves"])))
-    paths = sorted(chosen, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), path))
-    blocks = [np.reshape(history["leaves"][path][figure], (len(steps), -1)).T for path in paths]
-    values, ends = np.concatenate(blocks), np.cumsum([len(block) for block in blocks])
+    steps, leaves = _stacked(history)
+    chosen = Pattern.of(pattern).select(FlatTree.of(dict.fromkeys(leaves)))
+    bands = repeats(sorted(chosen, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), path)))
+    rows = {path: _rows(leaves[path], figure) for _, paths in bands for path in paths}
+    values = np.concatenate(list(rows.values()))
+    if len(values) <= _MOST_LABELS:
+        names = [p + f"[{i}]" * (len(x) > 1) for p, x in rows.items() for i in range(len(x))]
+        counts = [1] * len(values)
+    else:
+        names = [name for name, _ in bands]
+        counts = [sum(len(rows[path]) for path in paths) for _, paths in bands]
+    # Each name gets the same height, however many layers share it.
+    y = np.cumsum([0, *(1 / count for count in counts for _ in range(count))])
+    # A step that repeats, as under `accumulate`, would have no width.
+    times = steps if np.all(np.diff(steps) > 0) else np.arange(1, len(steps) + 1)
+    x = np.append(times[0] - (times[1] - times[0] if len(times) > 1 else 1), times)
 
     ax = ax or _new_axes()
     is_shown = np.isfinite(values) & (values > 0)
     low, high = np.quantile(values[is_shown], [0.01, 1]) if is_shown.any() else (1, 1)
-    # A step that repeats, as under `accumulate`, would have no width.
-    times = steps if np.all(np.diff(steps) > 0) else np.arange(1, len(steps) + 1)
-    edges = np.append(times[0] - (times[1] - times[0] if len(times) > 1 else 1), times)
-    cells = edges, np.arange(len(values) + 1)
     shown = np.ma.masked_where(~is_shown, values)
-    mesh = ax.pcolormesh(*cells, shown, norm=LogNorm(low / 1.01, high * 1.01), rasterized=True)
-    broken = np.ma.masked_where(np.isfinite(values), np.ones_like(values))
-    ax.pcolormesh(*cells, broken, cmap=ListedColormap(["red"]), rasterized=True)
+    mesh = ax.pcolormesh(x, y, shown, norm=LogNorm(low / 1.01, high * 1.01), rasterized=True)
     ax.figure.colorbar(mesh, ax=ax, label=figure)
-    labelled = slice(None, None, -(-len(paths) // 40))
-    middles = ends - np.diff(ends, prepend=0) / 2
-    ax.set_yticks(middles[labelled], paths[labelled], parse_math=False, usetex=False, size="small")
-    ax.set(xlabel="step" if times is steps else "record", ylim=(len(values), 0))
+    # An outline keeps one bad step visible among more steps than there are pixels.
+    ax.add_collection(PolyCollection(_runs(~np.isfinite(values), x, y), color="red", linewidth=1))
+    if len(names) <= _MOST_LABELS:
+        ax.hlines(range(1, len(names)), x[0], x[-1], color="black", linewidth=0.3)
+    every = -(-len(names) // _MOST_LABELS)
+    middles = np.arange(0.5, len(names), every)
+    ax.set_yticks(middles, names[::every], parse_math=False, usetex=False, size="small")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.set(xlabel="step" if times is steps else "record", xlim=x[[0, -1]], ylim=(len(names), 0))
     return ax
+
+
+def _stacked(history: Any) -> tuple[np.ndarray, Mapping[str, Any]]:
+    """The number of calls at each record, and each leaf's figures with time as their first axis."""
+    records = [history] if isinstance(history, Mapping) else list(history)
+    if records and all(isinstance(x, Mapping) and x.get("leaves") and "step" in x for x in records):
+        kept = [(x["step"] + x.get("skipped_steps", 0), x["leaves"]) for x in records]
+        stack: Any = np.asarray if isinstance(history, Mapping) else lambda *xs: np.stack(xs)
+        steps, leaves = jax.tree.map(stack, *kept)
+        if steps.ndim == 1:
+            return steps, leaves
+    raise TypeError(
+        "`history` must list the `metrics` over time of one optimizer that has a `monitor`."
+    )
+
+
+def _rows(figures: Mapping[str, np.ndarray], figure: str) -> np.ndarray:
+    """One leaf's figure by layer and time. The ratio to a parameter of zeros is left blank."""
+    values = figures[figure]
+    if figure == "update_ratio":
+        values = np.where(np.isinf(values) & (figures["param_rms"] == 0), 0, values)
+    return values.reshape(len(values), -1).T
+
+
+def _runs(is_marked: np.ndarray, x: np.ndarray, y: np.ndarray) -> list[Any]:
+    """The corners of each run of marked cells along a row, given the edges of the cells."""
+    changes = np.argwhere(np.diff(is_marked, prepend=False, append=False))
+    return [
+        [(x[start], y[row]), (x[end], y[row]), (x[end], y[row + 1]), (x[start], y[row + 1])]
+        for (row, start), (_, end) in changes.reshape(-1, 2, 2)
+    ]
 
 
 def _descend(

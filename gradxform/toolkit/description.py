@@ -21,7 +21,7 @@ from gradxform.numerics.dtypes import is_array
 from gradxform.numerics.sharding import split_spec, without_repeats
 from gradxform.optimizers.adafactor import Shrink
 from gradxform.optimizers.regularizers import WeightDecay
-from gradxform.toolkit.table import Description, Row
+from gradxform.toolkit.table import Description, Row, repeats
 from gradxform.trees.arrays import as_arrays
 from gradxform.trees.checks import float_leaves
 from gradxform.trees.paths import FlatTree, PyTree
@@ -141,23 +141,15 @@ def _reason(units: list[Unit]) -> str:
 
 def _merged(row: Row, paths: list[str]) -> list[Row]:
     """One row for those of some alike leaves whose paths differ only in their numbers."""
-    repeats = collections.defaultdict(list)
-    for path in paths:
-        repeats[re.sub(r"\d+", "0", path)].append(path)
-
-    def name(group: list[str]) -> str:
-        pieces = zip(*(re.split(r"(\d+)", path) for path in group), strict=True)
-        return "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
-
     return [
         dataclasses.replace(
             row,
-            path=name(group),
+            path=name,
             paths=tuple(group),
             state_bytes=len(group) * row.state_bytes,
             device_bytes=len(group) * row.device_bytes,
         )
-        for group in repeats.values()
+        for name, group in repeats(paths)
     ]
 
 

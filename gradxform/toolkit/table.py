@@ -2,6 +2,8 @@
 
 import dataclasses
 import html
+import re
+from collections.abc import Iterable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +120,19 @@ class Description:
         if self.host_state_bytes:
             lines.append(f"On the host: {_size(self.host_state_bytes)} of state.")
         return lines
+
+
+def repeats(paths: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """The groups of paths that differ only in their numbers, each named with `*` for those."""
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(re.sub(r"\d+", "0", path), []).append(path)
+
+    def name(group: list[str]) -> str:
+        pieces = zip(*(re.split(r"(\d+)", path) for path in group), strict=True)
+        return "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
+
+    return [(name(group), group) for group in groups.values()]
 
 
 def _size(count: float) -> str:

@@ -53,6 +53,43 @@ def test_mistakes_are_named():
         plot.learning_curves([1.0, 0.5])
 
 
+def row_labels(ax):
+    return [label.get_text() for label in ax.get_yticklabels()]
+
+
+def red_pixels(ax):
+    ax.figure.canvas.draw()
+    red, green, blue, _ = np.asarray(ax.figure.canvas.buffer_rgba()).T
+    return np.sum((red > 200) & (green < 60) & (blue < 60))
+
+
+def scanned_history(steps, leaves):
+    figures = ["grad_rms", "param_rms", "update_ratio"]
+    leaves = {path: dict.fromkeys(figures, x) for path, x in leaves.items()}
+    return {"step": np.arange(1, steps + 1), "leaves": leaves}
+
+
+@pytest.mark.parametrize("step", [1001, 5002, 7003])
+def test_one_bad_step_shows_in_a_long_run(step):
+    values = np.ones(20_000)
+    values[step] = np.nan
+    assert red_pixels(plot.layer_history(scanned_history(20_000, {"w": values}))) > 100
+
+
+def test_the_first_step_of_a_zeroed_bias_raises_no_alarm():
+    tx, params = gx.monitor(gx.sgd(0.5)), {"bias": np.zeros(2)}
+    state = tx.update({"bias": np.ones(2)}, tx.init(params), params)[1]
+    assert not red_pixels(plot.layer_history([gx.metrics(state)]))
+
+
+def test_a_deep_model_has_a_band_for_each_kind_of_leaf_with_its_layers_in_order():
+    leaves = {f"blocks/{i}/{name}": np.full(2, i + 1.0) for i in range(20) for name in "qk"}
+    ax = plot.layer_history(scanned_history(2, leaves | {"head": np.ones(2)}))
+    assert row_labels(ax) == ["blocks/*/k", "blocks/*/q", "head"]
+    assert ax.collections[0].get_array()[:, 0].tolist() == [*range(1, 21), *range(1, 21), 1]
+    assert ax.get_yticks().tolist() == [0.5, 1.5, 2.5]
+
+
 def test_layer_history_has_a_row_for_each_layer_and_marks_what_is_not_finite():
     tx = gx.monitor(gx.skip_nonfinite(gx.sgd(0.5)))
     params = {"$a$ \\oops{": np.ones(4), "stack": np.ones((3, 4, 4))}
@@ -63,10 +100,10 @@ def test_layer_history_has_a_row_for_each_layer_and_marks_what_is_not_finite():
         history.append(gx.metrics(state))
     ax = plot.layer_history(history, "grad_rms")
     ax.figure.canvas.draw()
-    values, broken = (mesh.get_array() for mesh in ax.collections)
+    values = ax.collections[0].get_array()
     assert values.tolist() == [[1, 1, 1], [1, 1, 1], [1, 2, None], [None] * 3]
-    assert np.argwhere(~broken.mask).tolist() == [[2, 2]]
-    assert [label.get_text() for label in ax.get_yticklabels()] == list(params)
+    assert [path.get_extents().bounds for path in ax.collections[1].get_paths()] == [(2, 2, 1, 1)]
+    assert row_labels(ax) == [next(iter(params)), "stack[0]", "stack[1]", "stack[2]"]
     assert len(plot.layer_history(history, pattern="stack").collections[0].get_array()) == 3
     with pytest.raises(TypeError, match="monitor"):
         plot.layer_history([gx.metrics(gx.sgd(0.1).init(params))])
