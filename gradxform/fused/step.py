@@ -34,7 +34,8 @@ def fused_step(loss_fn: Callable[..., Any], tx: Transform, *, has_aux: bool = Fa
 
     The numbers and the state are those of `value_and_grad`, `update` and `apply_updates`, so a run
     can switch at any step. A statistic of the whole gradient, such as a clip's norm, costs another
-    backward pass. `step.explain` tells the number of passes, and why any leaf is not fused.
+    backward pass. `step.explain` tells the number of passes, and why any leaf is not fused. For
+    complex parameters, start `tx` with a rule that conjugates the gradient.
 
     >>> def loss(weights, x):
     ...     return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0].sum()
