@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
 from gradxform.numerics.elementwise import from_bits, to_bits
-from gradxform.numerics.sharding import sharded_like, spans_devices
+from gradxform.numerics.sharding import sharded_like, spans_devices, varying_axes
 
 T = TypeVar("T")
 
@@ -39,7 +39,9 @@ def materialized(x: T) -> T:
 
 def after(earlier: Any, x: T) -> T:
     """`x`, once `earlier` is computed. XLA otherwise starts on all that it can, and holds it."""
-    return lax.optimization_barrier((x, earlier))[0]
+    later = lax.optimization_barrier((x, earlier))[0]
+    # Under `shard_map`, JAX 0.10.2 makes each result vary wherever any operand does.
+    return jax.tree.map(lambda a, b: a if varying_axes(a) == varying_axes(b) else b, later, x)
 
 
 def overwrite(condition: jax.Array, new: T, old: T) -> T:
