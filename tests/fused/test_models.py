@@ -181,6 +181,7 @@ def test_aux_callbacks_and_writes_to_refs_happen_once():
     assert step.explain(params, TX.init(params), TOKENS[0]).passes == 2
 
 
+@pytest.mark.slow
 def test_parameters_that_are_refs_are_updated_in_place():
     def values(refs):
         return jax.tree.map(lambda ref: ref[...], refs)
