@@ -37,6 +37,8 @@ def chain(*txs: Transform) -> Stage:
             "followed. Put the wrapper around the whole chain."
         )
     names = [name for role, name in plan.routes[""] if role == "record"]
+    if names.count("leaves") > 1:
+        raise ValueError("This chain has two monitors. Put one `monitor` around the whole chain.")
     if len(set(names)) < len(names):
         raise ValueError(f"This chain records the norms {names}. Give each its own `name`.")
     return whole

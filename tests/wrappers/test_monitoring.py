@@ -133,3 +133,8 @@ def test_it_needs_the_parameters_and_their_own_state():
         tx.update(1.0, tx.init(1.0))
     with pytest.raises(ValueError, match="no figures for leaf 'b'"):
         tx.update({"b": 1.0}, tx.init({"a": 1.0}), {"b": 1.0})
+
+
+def test_two_monitors_in_one_chain_are_refused():
+    with pytest.raises(ValueError, match="around the whole chain"):
+        gx.chain(gx.monitor(gx.clip_by_global_norm(1.0)), gx.monitor(gx.sgd(0.1)))
