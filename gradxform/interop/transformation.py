@@ -174,8 +174,9 @@ def as_stage(tx: Transform | Stage) -> Stage:
     init, update = getattr(tx, "init", None), getattr(tx, "update", None)
     if not (callable(init) and callable(update)):
         raise TypeError(
-            f"Expected a transformation with `init` and `update`, or a rule, but got {tx!r}. "
-            "Call the factory, as in `gx.adam(1e-3)`, and pass each transform as its own argument."
+            "Expected a transformation with `init` and `update`, or a rule, but got "
+            f"{tx!r:.80}. Call the factory, as in `gx.adam(1e-3)`, and pass each transform as its "
+            "own argument."
         )
     ours = isinstance(init, Init) and isinstance(update, Update) and init.stage is update.stage
     return update.stage if ours else OptaxStage.of(tx)

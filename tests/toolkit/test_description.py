@@ -111,3 +111,9 @@ def test_tuples_are_not_taken_for_shapes():
 def test_paths_stay_text_in_html():
     page = gx.describe(gx.sgd(0.1), {"<script>a&b": 1.0})._repr_html_()
     assert "&lt;script&gt;a&amp;b" in page and "<script>" not in page
+
+
+def test_swapped_arguments_do_not_print_the_model():
+    with pytest.raises(TypeError, match="Expected a transformation") as error:
+        gx.describe(PARAMS, gx.adam())
+    assert len(str(error.value)) < 300
