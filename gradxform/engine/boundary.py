@@ -44,7 +44,7 @@ def init(stage: Stage, params: PyTree) -> Any:
 
 
 def with_any_leaves(run: Callable[..., Any], grads: PyTree, state: Any, params: PyTree) -> Any:
-    """`run(grads, state, params)`, on trees that may hold more than JAX arrays."""
+    """Call `run(grads, state, params)` after converting the trees' leaves to JAX arrays."""
     if all_jax_arrays((grads, params)):
         return run(grads, state, params)
     grads, flat = as_arrays(grads), FlatTree.of(params)
@@ -153,7 +153,7 @@ def _enter(window: Window | None, arrays: Any, stored: None, scalars: Any) -> tu
 def _leave(
     dtype: Any, window: Window | None, arrays: Any, stored: None, scalars: Any
 ) -> tuple[jax.Array, None]:
-    """A leaf's update as the user gets it: rounded if it has seeds, and sharded like `whole`."""
+    """A leaf's final update, sharded like `whole`. It is rounded if `seeds` are given."""
     (update, param, grad, whole), (storage, started, seeds) = arrays, scalars
     update = update if started is None else jnp.where(started, update, 0)
     if seeds is not None:
@@ -166,6 +166,6 @@ def _leave(
 
 
 def _own_types(state: Any) -> list[Any]:
-    """The shape and dtype of each array of a state. optax's own arrays may change theirs."""
+    """The type of each array of a state, except optax's, whose dtypes may change in an update."""
     ours = map_nodes(lambda x: x.steps, lambda node: isinstance(node, OptaxState), state)
     return [jax.typeof(x) for x in jax.tree.leaves(ours)]

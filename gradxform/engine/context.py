@@ -39,7 +39,7 @@ class Gate:
         return dataclasses.replace(self, call=both(self.call, condition))
 
     def or_held(self, held: Leaves, grads: Leaves) -> "Gate":
-        """Let a leaf with no gradient now take part if an accumulation `held` an earlier one."""
+        """Count a leaf with no gradient as present if its accumulated gradient is nonzero."""
         doubtful = [path for path in held if path in self.present or path not in grads]
         flags = {p: self.present.get(p, False) | jnp.any(held[p] != 0) for p in doubtful}
         return dataclasses.replace(self, present=self.present | flags)
@@ -63,7 +63,7 @@ class LrScale:
             )
 
     def apply(self, steps: Leaves, context: "Context") -> Leaves:
-        """Scale final steps. An average of the weights asks first, and then the engine does."""
+        """Scale the steps that are not scaled yet. An average of the weights needs them early."""
         todo = {p: x for p, x in steps.items() if self.is_given and p not in self._scaled}
         self._scaled.update(todo)
         return steps | context.map(lambda x, factor: widen(x) * factor, todo, self.factor)
@@ -88,7 +88,7 @@ class Context:
         return dataclasses.replace(self, **changes)
 
     def map(self, function: Callable[..., jax.Array], leaves: Leaves, *scalars: Any) -> Leaves:
-        """`function(leaf, *scalars)` of each leaf. It is elementwise and holds no array."""
+        """Apply `function(leaf, *scalars)`, which must be elementwise and close over no array."""
 
         def work(window: Any, x: jax.Array, stored: None, scalars: Any) -> tuple[jax.Array, None]:
             return function(x, *scalars), None

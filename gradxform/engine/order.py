@@ -63,7 +63,7 @@ def check_order(routes: Iterable[Route], *, is_complete: bool = True) -> None:
 
 
 def _with_ascent(route: Route) -> Route:
-    """A negative factor of optax's before the first direction asks for ascent, and is no rate."""
+    """Read a negative optax factor before the first direction as ascent, not a learning rate."""
     first = next((i for i, (role, _) in enumerate(route) if role in DIRECTIONS), 0)
     ascent: tuple[Role, str] = "negation", OPTAX
     early = (ascent if each == ("learning_rate", OPTAX) else each for each in route[:first])

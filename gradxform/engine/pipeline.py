@@ -62,7 +62,7 @@ class Pipeline(Stage):
             for field in fields:
                 for path, stored in field.read(state, units, plan.flat).items():
                     unit = units[path]
-                    is_whole = unit.matrix and not field.is_leaf_shaped  # as a stack's factors are
+                    is_whole = unit.matrix and not field.is_leaf_shaped  # such as SOAP's factors
                     axes = [None if is_whole else axis for axis in unit.slot_axes(field.name)]
                     yield Held(path, field.field, stored, axes, unit.storage)
 

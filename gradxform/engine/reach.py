@@ -12,7 +12,7 @@ from gradxform.engine.tasks import StoredSlots, Task
 from gradxform.engine.units import Unit
 from gradxform.numerics.dtypes import working_dtype
 
-_NO_ROW_SCALES = "a group with 16 bits needs none"
+_NO_ROW_SCALES = "16-bit slots need no scales"
 _NO_LAYER_SCALES = "if the state is from release 0.2.0, `convert` adds them"
 # Operations that keep an axis's length, yet may depend on positions along it.
 _POSITIONAL = ("cum", "sort", "rev", "iota", "fft", "gather", "scatter", "reduce_window", "conv_")
@@ -52,7 +52,7 @@ def why_not_sliced(task: Task, unit: Unit, stored: StoredSlots, is_rows: bool) -
 
 
 class _QuietStep(Step):
-    """A step whose noise does not show its position, which is right for any rows anyway."""
+    """A step with no noise. Real noise depends on positions, yet is right for any rows."""
 
     def normal(self, like: jax.Array) -> jax.Array:
         return like

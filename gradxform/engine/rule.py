@@ -46,7 +46,7 @@ class Leaf:
     dtype: Any
     tree: FlatTree = dataclasses.field(repr=False)
     first_step: int = 0  # under `freeze(until=...)`, the number of real steps that it sits out
-    first_call: int = 0  # the same in calls of the stage at hand, which `accumulate` multiplies
+    first_call: int = 0  # the same wait in calls of this stage, of which `accumulate` has more
 
     @property
     def layers(self) -> tuple[int, ...]:

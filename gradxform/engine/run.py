@@ -81,7 +81,7 @@ class Run:
             current = rule._at(self.count)
             seed = random.step_seed(self.count, vars(rule)["key"]) if "key" in vars(rule) else None
             shared = prepared(0, False)[1].shared
-            if rule.role == "record" and not fields:  # no later work has to wait for its result
+            if rule.role == "record" and not fields:  # it changes nothing, so nothing is queued
                 return shared
             # If a kernel or its bias has `Rows`, both get the substitute rule.
             on_rows = {p for p, x in units.items() if self.runner.rows.keys() & _together(x)}
@@ -120,8 +120,8 @@ class Run:
         return self.runner.rms(unit.leaf.path, measured, keep)
 
     def _flush(self) -> None:
-        # The shared jit would keep a user's code alive, and never trace it again. Outside a trace,
-        # a jit of our own would compile at each step.
+        # The shared jit's cache would keep a user's code alive and never retrace it, so such code
+        # gets a new jit. Outside a trace it runs eagerly, since that jit would compile every step.
         rules = {id(x.slots): x.task.rule for queue in self.queue.values() for x in queue}
         work: Any = _update_leaf
         if holds_functions(list(rules.values())):

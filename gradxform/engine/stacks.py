@@ -85,7 +85,7 @@ def _run(task: Task, leaf_seed: random.Seed, inputs: list[Stack]) -> list[Stack]
         # Inside a loop, large stacks take turns with one block of scratch memory.
         return xla.run_if(xla.opaque_true(task.step.count), functools.partial(run, seed), arrays)
 
-    # Replicas can share only what is in one stack, so they stack as accelerators do.
+    # Replicas divide each stack among them, so `shard_state` uses large stacks on a CPU too.
     return lax.platform_dependent(
         inputs,
         cpu=lambda inputs: _in_stacks(on_cpu, inputs, _LIMITS["default" if axis else "cpu"]),
@@ -105,7 +105,7 @@ def _in_stacks(run: Callable[..., Stack], inputs: list[Stack], limit: int) -> li
     outputs: dict[int, Stack] = {}
     for stack in (stack for stacks in kinds.values() for stack in stacks):
         members = [inputs[index] for index in stack]
-        if members[0][1]:  # or a GPU would hold the stacked slots of every shape at once
+        if members[0][1]:  # Run stacks with slots in turn, so that a GPU holds one at a time.
             members = xla.after(outputs, members)
         arrays = jax.tree.map(lambda *xs: jnp.concatenate(xs), *members)
         result = run(random.name_seed(str(stack[0])), arrays)

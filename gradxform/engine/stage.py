@@ -23,7 +23,7 @@ class Held(NamedTuple):
     path: str
     name: str
     stored: Stored
-    axes: Sequence[int | None]  # for each of its axes, the leaf's that it is sharded like, if any
+    axes: Sequence[int | None]  # for each axis, the leaf's axis whose sharding it has, if any
     storage: Storage
 
 

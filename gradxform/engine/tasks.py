@@ -70,7 +70,7 @@ class Job(NamedTuple):
     takes_part: Any  # if false, the result is zero
 
     def result(self, grad: jax.Array, window: Window | None) -> jax.Array:
-        """Keep zeros where there is no gradient, or a later norm would count decay or noise."""
+        """Zero the result where there is no gradient, so that later norms ignore decay or noise."""
         grad = grad if self.takes_part is None else jnp.where(self.takes_part, grad, 0)
         return grad if window is None else window.zero_padding(grad)
 
@@ -80,7 +80,7 @@ def update_leaf(
 ) -> tuple[jax.Array, list[StoredSlots]]:
     """Pass a gradient through some rules, and return it with their new slots."""
     grad, param = arrays.widened()
-    source = grad  # `grad` is always this, after the monotone rules in `rescalings`
+    source = grad  # Applying the monotone rules in `rescalings` to `source` gives `grad`.
     rescalings: list[Task] = []
     new_slots = []
     for task, old, rms in zip(job.tasks, stored, arrays.rms, strict=True):

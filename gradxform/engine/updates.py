@@ -109,7 +109,7 @@ def _sample(x: jax.Array) -> jax.Array:
 def _round(update: jax.Array, param: jax.Array, seed: random.Seed) -> jax.Array:
     update = update.astype(jnp.float32)
     start = sharded_like(param, update).astype(jnp.float32)
-    # With its own bits in the dither, a weight does not repeat a lucky draw if the seed repeats.
+    # The dither depends on the weight's own bits too, so it changes even if the seed repeats.
     own = (_bits(start) ^ _bits(update)) >> 13
     dither = random.random_bits(seed, start) + own * random.GOLDEN
     end = round_stochastically(param.dtype, start + update, dither)

@@ -26,7 +26,7 @@ _TRANSPARENT = {
 }
 # The wrappers that hold several transforms, and the variable that collects their new states.
 _NEW_STATES = {"chain": "new_state", "named_chain": "new_state", "partition": "new_inner_state"}
-# A gradxform transform that holds optax's wrappers answers for whatever is outside it.
+# The search ends at a gradxform transform around optax's wrappers, which checks its own place.
 _OUTERMOST = ("gradxform.interop.optax_stage", "gradxform.interop.trial")
 
 

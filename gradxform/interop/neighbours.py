@@ -84,7 +84,7 @@ def _reached(neighbour: Neighbour, plan: Plan) -> list[str]:
 
 
 def _check_lr_scale(plan: Plan, around: Surroundings, is_early: bool) -> None:
-    """Every gradxform transform gets the keyword and scales all its leaves. optax's ignore it."""
+    """Each leaf must be scaled once. All gradxform transforms scale, and none of optax's do."""
     neighbours = around.before + around.after
     ours = [x for x in neighbours if any(find(x.state, (State, OptaxState)))]
     if is_early or any(_reached(x, plan) for x in ours):

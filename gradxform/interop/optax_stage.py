@@ -190,7 +190,7 @@ def _tree(leaves: Leaves, flat: FlatTree) -> Any:
 
 
 def _narrow_extras(context: Context, paths: Leaves, flat: FlatTree) -> dict[str, Any]:
-    """Show a line search only its own leaves, and its function the whole tree."""
+    """Restrict a line search's `grad` and `value_fn` to the leaves that this stage trains."""
     extras = dict(context.extras)
     if "grad" in extras:
         extras["grad"] = _tree(only(FlatTree.of(extras["grad"]).leaves, paths), flat)

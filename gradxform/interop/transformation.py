@@ -109,20 +109,20 @@ class Update(_Method):
         self, lr_scale: Any, extras: dict[str, Any], has_neighbours: bool
     ) -> dict[str, Any]:
         """Check the keywords, and return those besides `lr_scale` that the stage may use."""
-        if not (has_neighbours or self._has_foreign):  # or a keyword may be meant for one of them
+        if not (has_neighbours or self._has_optax):  # optax's may take any keyword
             _refuse_typos(extras)
         for name, value in ("lr_scale", lr_scale), ("weight", extras.get("weight")):
             if value is not None:
                 check_number(name, value, "[0, inf)")
-        return extras if self._has_foreign else only(extras, {"weight"})
+        return extras if self._has_optax else only(extras, {"weight"})
 
     def _compiled(self, is_rebuilt: bool) -> Callable[..., Any]:
-        """A shared jit would keep users' functions alive, and never trace them again."""
+        """Choose how to compile. The shared jit would keep users' functions, and go stale."""
         if not self._has_functions:
             return functools.partial(_shared_update, self.stage)
-        # optax transforms may take functions as keywords, and `inject_hyperparams` makes a new
-        # optimizer at each step.
-        if is_tracing() or self._has_foreign or is_rebuilt:
+        # No jit can help here: optax transforms may take functions as keywords, and
+        # `inject_hyperparams` makes a new optimizer at each step.
+        if is_tracing() or self._has_optax or is_rebuilt:
             return functools.partial(boundary.update, self.stage)
         return self._own_update
 
@@ -131,7 +131,7 @@ class Update(_Method):
         return jax.jit(functools.partial(boundary.update, self.stage), static_argnames="unfinished")
 
     @functools.cached_property
-    def _has_foreign(self) -> bool:
+    def _has_optax(self) -> bool:
         return any(find(self.stage, OptaxStage))
 
 

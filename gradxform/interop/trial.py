@@ -60,7 +60,7 @@ def _try(tx: Any, plan: Plan) -> dict[str, Roles]:
     jaxpr, tiny_state, tiny_changed = trace(lambda shape: (1,) * len(shape))
     structures: Any = jax.tree.structure(state), jax.tree.structure(tiny_state)
     if jaxpr.effects or changed != tiny_changed or structures[0] != structures[1]:
-        return dict.fromkeys(changed, ("unknown",))  # a mask that goes by size differs here
+        return dict.fromkeys(changed, ("unknown",))  # as under a mask that depends on sizes
 
     @functools.cache
     def respond(grad: float, param: float) -> dict[str, float]:

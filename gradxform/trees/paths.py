@@ -57,12 +57,12 @@ class FlatTree:
 
 
 def is_hole(node: Any) -> bool:
-    """Tell `None`, and optax's mark for a leaf that is masked out."""
+    """Whether a node is `None`, or optax's placeholder for a leaf that is masked out."""
     return node is None or type(node) is optax.MaskedNode
 
 
 def is_leaf(node: Any) -> bool:
-    """Tell the nodes that count as leaves here, though not to JAX."""
+    """Whether a node counts as a leaf here, though JAX does not treat it as one."""
     return node is None or type(node) in (optax.MaskedNode, Rows)
 
 

@@ -53,7 +53,7 @@ class Rows:
     _sealed: Any
     values: Any
 
-    __array_ufunc__ = None  # or NumPy would broadcast this as an object, and never call __radd__
+    __array_ufunc__ = None  # makes NumPy call `__radd__` instead of broadcasting over an object
 
     def __init__(self, indices: Any, values: Any) -> None:
         indices, values = _as_int32(indices), jnp.asarray(values)

@@ -42,7 +42,7 @@ def accumulate(tx: Transform, every: int) -> Stage:
 
 
 class AccumulateState(NamedTuple):
-    """`mean` is the window's mean gradient. While `weight` is zero, it holds nothing of use."""
+    """`mean` is the window's mean gradient. Its value is ignored while `weight` is zero."""
 
     micro_step: jax.Array
     weight: jax.Array
@@ -52,7 +52,7 @@ class AccumulateState(NamedTuple):
 
 class Accumulate(Wrapper):
     every: int
-    storage: Storage  # only its mesh axis counts, since every call needs the whole buffer
+    storage: Storage  # only `shard_state` applies, since each call rewrites the whole buffer
     fields = AccumulateState._fields
     holds_gradients = True
 
@@ -129,7 +129,7 @@ def _zeros(param: jax.Array) -> jax.Array:
 
 @jax.jit
 def _blend(mean: jax.Array, grad: Any, share: jax.Array, is_first: jax.Array) -> jax.Array:
-    """The running mean with one more gradient. One of no weight counts for nothing, NaN or not."""
+    """Add a gradient to the running mean. One of weight zero is ignored, even if it is NaN."""
     share = share.astype(jnp.finfo(mean.dtype).dtype)
     old = jnp.where(is_first, 0, (1 - share) * mean)
     if grad is None:

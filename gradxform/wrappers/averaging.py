@@ -86,7 +86,7 @@ def schedule_free(tx: Transform, *, beta: Scalar = 0.9) -> Stage:
 class Follow(Rule):
     """A rule that keeps an average of the weights."""
 
-    share: Scalar  # of this step in the average
+    share: Scalar  # this step's weight in the average
     steps: Any = dataclasses.field(default=0, kw_only=True)  # the real steps so far, with this one
     reach = "element"
     needs_params = True
@@ -127,7 +127,7 @@ class Interpolate(Follow):
     """Step `z`, give it a `share` of the average, and move the parameters to between the two."""
 
     beta: Scalar
-    spacing: Scalar = 0.0  # of the parameter's dtype, at 1
+    spacing: Scalar = 0.0  # the machine epsilon of the parameter's dtype
     smallest_normal: Scalar = 0.0  # below which that spacing shrinks no further
     slots = {"z": Slot(compress=False), "average": Slot(compress=False)}
 

@@ -70,7 +70,7 @@ def _summarize(groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def _merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
-    """Join the reports of a chain. The step is that of the part with the rate, or the lowest."""
+    """Join a chain's reports. `step` is from the part with a learning rate, else the lowest."""
     merged: dict[str, Any] = {}
     for report in sorted(reports, key=_has_rate):
         if twice := merged.keys() & report.keys() - BUILT_IN_METRICS:
