@@ -46,7 +46,7 @@ def scheduled(name: str, value: Any, annotation: Any, count: jax.Array | None) -
 
 
 def _is_schedule(value: Any, annotation: Any) -> bool:
-    """A dtype is callable too, and stands where our rates do in optax's positional order."""
+    """A dtype is callable but is no schedule. optax's positional order can put one here."""
     return annotation in (Decay, Rate) and callable(value) and not isinstance(value, type)
 
 

@@ -35,19 +35,19 @@ def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tup
 
 
 def clamp(x: jax.Array, largest: float) -> jax.Array:
-    """Hold `x`, or each part of a complex `x`, within `±largest`. NaN stays NaN."""
+    """Clamp `x`, or each part of a complex `x`, to `±largest`. NaN stays NaN."""
     if jnp.iscomplexobj(x):
         return lax.complex(clamp(x.real, largest), clamp(x.imag, largest))
     return lax.clamp(np.array(-largest, x.dtype), x, np.array(largest, x.dtype))
 
 
 def saturate(x: jax.Array, dtype: Any) -> jax.Array:
-    """Hold `x` within the finite range of `dtype`."""
+    """Clamp `x` to the finite range of `dtype`."""
     return clamp(x, min(float(jnp.finfo(dtype).max), float(jnp.finfo(x.dtype).max)))
 
 
 def keep_squarable(x: jax.Array) -> jax.Array:
-    """Hold `x` where its square is finite. Infinity becomes NaN, or it would pass for large."""
+    """Clamp `x` so that its square is finite. Infinity becomes NaN, so that it is not hidden."""
     return clamp(x + 0 * x, 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2))
 
 

@@ -41,7 +41,7 @@ def diagonal(x: Array) -> Array:
 
 
 def eigenvectors(x: Array) -> Array:
-    """Those of positive semidefinite matrices, in columns, the largest eigenvalue first.
+    """The eigenvectors of positive semidefinite matrices, as columns, by falling eigenvalue.
 
     A row of zeros gets exactly its own unit vector, and is not mixed into the rest of a null space.
     """
@@ -122,7 +122,7 @@ def _iterate(x: Array, eps: Any, dtype: Any, on_gram: bool) -> Array:
 
 
 def _over_largest(x: Array, dtype: Any) -> tuple[Array, Array]:
-    """Each matrix in `dtype` over its largest magnitude, which makes squaring safe; and that."""
+    """Divide each matrix by its largest magnitude, so it is safe to square. Return both."""
     x = clamp(x, float(jnp.finfo(x.dtype).max) / 16).astype(dtype)  # keeps `1 / largest` normal
     largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
     return x / nonzero(largest).astype(dtype), largest

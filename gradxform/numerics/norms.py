@@ -42,7 +42,7 @@ def scaled_norm(arrays: Sequence[jax.Array]) -> ScaledNorm:
 def square_sums(x: jax.Array, keep: tuple[int, ...]) -> list[jax.Array]:
     """Three sums of squares over all axes but those in `keep`, of which one is within range.
 
-    They are those of `x`, of `x` scaled down and of `x` scaled up. Those of parts add up.
+    They are for `x`, `x` scaled down and `x` scaled up. The sums of an array's parts can be added.
     """
     jump, axes = _jump(working_dtype(x)), _row_axes(x, keep)
     squares = (_squares(summable(x), scale) for scale in (jnp.ones_like(jump), 1 / jump, jump))
@@ -65,7 +65,7 @@ def _totals(row_sums: list[jax.Array], keep: tuple[int, ...]) -> list[jax.Array]
 
 
 def norm_from(sums: Sequence[jax.Array]) -> ScaledNorm:
-    """The norm that some `square_sums` stand for."""
+    """The norm from the three results of `square_sums`."""
     (plain, down, up), jump = sums, _jump(sums[0].dtype)
     total = _choose(plain, jump, down, up, plain)
     return ScaledNorm(safe_sqrt(total), _choose(plain, jump, 1 / jump, jump, 1))

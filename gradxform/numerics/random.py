@@ -59,7 +59,7 @@ def random_bits(seed: Seed, like: jax.Array, window: Window | None = None) -> ja
 def slot_dither(
     count: jax.Array, name: str, new: jax.Array, squares: Any, window: Window | None
 ) -> jax.Array:
-    """Uniform uint32 values for rounding a slot. Give the old values if it is a slot of `squares`.
+    """Uniform uint32 values for rounding a slot. A nonnegative one passes its old `squares`.
 
     Each element follows the golden-ratio sequence, which covers the range evenly: a value that
     should cross a gap in 100 steps does so in about 100, where with independent draws it may take
@@ -81,9 +81,8 @@ def normal(seed: Seed, like: jax.Array, window: Window | None = None) -> jax.Arr
     if jnp.iscomplexobj(like):
         parts = (normal(seed + name_seed(part), like.real, window) for part in ("re", "im"))
         return lax.complex(*parts) * math.sqrt(0.5)
-    uniform = (
-        (random_bits(seed, like, window) | 1).astype(jnp.int32).astype(jnp.float32)
-    )  # ±2**31 p
+    # A random sign times 2**31 p, for a uniform tail probability p that is never zero.
+    uniform = (random_bits(seed, like, window) | 1).astype(jnp.int32).astype(jnp.float32)
     v = _log2(-_log2(jnp.abs(uniform), minus=32))
     return jnp.copysign(v * _polynomial(_QUANTILE, v), uniform).astype(like.dtype)
 

@@ -153,7 +153,7 @@ def _split_where_free(x: jax.Array, axis: str, first: int) -> jax.Array:
     """Let the compiler add a mesh axis to a dimension that other automatic axes leave free.
 
     Types do not show which those are, and a constraint on the wrong one would replace its tensor
-    parallelism. A sharding that reaches `x` through a broadcast yields to the one that it has.
+    parallelism. A sharded broadcast is only a hint, which XLA drops if the dimension is taken.
     """
     for dim, size in enumerate(x.shape[first:], first):
         if size % mesh_of(x).shape[axis] == 0:

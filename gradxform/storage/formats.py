@@ -66,7 +66,7 @@ class Format:
 
     @functools.partial(jax.jit, static_argnums=0)
     def pack(self, value: jax.Array, fill: Any = None) -> Stored:
-        """The nearest to `value` that this format has, or to `fill` in the shape of `value`.
+        """Encode `value`, or `fill` broadcast to its shape, rounding to the nearest value.
 
         Filling here keeps a float32 copy of the slot out of memory.
         """

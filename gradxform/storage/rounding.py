@@ -54,8 +54,8 @@ def representable_update(
     """An update, equal to `update` on average, that half-precision `param` can absorb exactly.
 
     A run that calls `init` anew repeats its step counts, so the dither also depends on the leading
-    16 bits of `grad`. With fewer, each weight meets too few thresholds and keeps a speed of its
-    own. With all of them, the last one would decide which weights move.
+    16 bits of `grad`. With fewer bits, a weight would see too few dithers, which biases its steps.
+    With all 32, a difference in the gradient's last bit would change which weights move.
     """
     start, update = sharded_like(param, update).astype(jnp.float32), update.astype(jnp.float32)
     dither = random_bits(step + leaf, start, window)
