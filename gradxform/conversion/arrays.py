@@ -16,7 +16,7 @@ _decode, _minifloats = jax.jit(lambda x: x.format.decode(x)), jax.jit(codes.mini
 
 
 def outline(x: Any) -> jax.ShapeDtypeStruct:
-    """An array's shape, dtype and sharding. One that is free to move gets no sharding."""
+    """An array's shape, dtype and sharding. An uncommitted array gets no sharding."""
     is_free = isinstance(x, jax.Array) and not x.committed and not is_on_host(x)
     sharding = None if is_free else getattr(x, "sharding", None)
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
@@ -46,7 +46,7 @@ def load(source: Entry, sharding: Any) -> jax.Array:
 
 
 def store(value: jax.Array, like: Stored) -> Stored:
-    """The nearest to `value` that the format of `like` can hold."""
+    """Encode `value` in the format of `like`, and put it on the same devices."""
     is_complex = like.data.dtype.kind == "c"  # optax's squares may be complex where ours are real.
     packed = like.format.pack(value if is_complex else jnp.real(value))
     # Without waiting here, the float32 values of many leaves would pile up in memory.

@@ -148,7 +148,7 @@ class _Conversion:
         return size, weight
 
     def fill_slot(self, target: Entry, source: Entry | None, count: int) -> None:
-        """Fill an optimizer's slot, which is right only under the count that it was saved with."""
+        """Fill an optimizer's slot. Its bias correction needs the count that it was saved with."""
         path, delay = target.path, target.unit.leaf.first_call if target.unit else 0
         if delay >= max(count, 1):
             self.restarted.add(path)

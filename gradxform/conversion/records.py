@@ -43,7 +43,7 @@ class Entry:
     get: Callable[[], Stored]
     key: Key = ()  # where it lies within its field, if it was read
     unit: Unit | None = None  # if it comes from a plan
-    later_rules: tuple[Rule, ...] = ()  # those of that plan that follow the unit's
+    later_rules: tuple[Rule, ...] = ()  # the rules after the unit's in its pipeline
     meaning: Meaning = WINDOW
 
     @property
@@ -59,7 +59,7 @@ class Record:
     node: Any
     fields: dict[str, Any]
     where: Key
-    place: Key  # `where`, without the steps into wrappers
+    place: Key  # `where` without the `inner` keys, so that adding a wrapper does not change it
     parent: "Record | None"
     plan: Plan | None = None  # of the stage that keeps it, in a new state
     slots: dict[str, list[Entry]] = dataclasses.field(default_factory=dict)  # by path

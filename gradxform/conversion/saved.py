@@ -1,4 +1,4 @@
-"""A saved run. The new state takes each of its arrays at most once, and may leave only some."""
+"""A saved run. Each of its arrays is used at most once, and only some may be left unused."""
 
 import collections
 import warnings
@@ -30,7 +30,7 @@ class Saved:
                 self._extras[name].append(record)
 
     def _real_steps(self, given: int | None) -> int:
-        """A counter outside a window of accumulation counts calls, so the deepest one is right."""
+        """The run's step. Counters outside `accumulate` count micro-batches, so use the deepest."""
         counters = [record for record in self.records if record.has("count")]
         counts = [(sum(x.has("micro_step") for x in r.lineage), r.count(0)) for r in counters]
         if given is None and not counts:
@@ -73,7 +73,10 @@ class Saved:
         return value
 
     def count_without_slots(self, new: Record, places: Container[Key]) -> int:
-        """Go by the record's place, or else by the learning rates at none of the new `places`."""
+        """The count for a record with no slots: that of the saved record in the same place.
+
+        If there is none, it is that of the saved learning rates that no new record continues.
+        """
         for old in self.records:
             if old.place == new.place and old.fields.keys() == new.fields.keys():
                 return old.count(self.step)

@@ -16,7 +16,7 @@ from gradxform.trees.paths import PyTree
 
 
 class _Hollow(Plan):
-    """A plan whose pipelines start with no slots, which would take memory beside the saved ones."""
+    """A plan whose pipelines allocate no slots, since the saved ones are still in memory."""
 
     @functools.cached_property
     def inside(self) -> list[Plan]:

@@ -27,7 +27,7 @@ def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
 
 
 def carry_of(scan: JaxprEqn) -> slice:
-    """A scan's carry among its operands. Ranks tell, whereas its parameters vary with JAX."""
+    """Where a scan's carry is among its operands. It compares ranks, which works on any JAX."""
 
     def unstacked(outer: Any, inner: Any) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))

@@ -44,7 +44,7 @@ def trace_loss(
         aux = FlatTree.of(tree)
         traced = [path for path, x in aux.leaves.items() if isinstance(x, jax.core.Tracer)]
         tracers = [aux.leaves[path] for path in traced]
-        aux.leaves.update(dict.fromkeys(traced))  # or they would outlive their trace
+        aux.leaves.update(dict.fromkeys(traced))  # tracers must not outlive their trace
         return [loss, *tracers]
 
     def rebuild(arrays: Sequence[jax.Array]) -> PyTree:
@@ -54,7 +54,7 @@ def trace_loss(
 
 
 def _refuse_lost_changes(given: list[Any], tree: PyTree, result: Any) -> None:
-    """`loss_fn` gets a copy, so a module's dropout key and batch statistics would never advance."""
+    """Refuse a loss that changes its copy of a module, such as its dropout key or statistics."""
     if isinstance(tree, Mapping):  # `jax.grad` takes these too, and likewise loses changes
         return
 

@@ -117,7 +117,7 @@ class Interpreter:
             array, starts = lax.optimization_barrier((array, starts))
         fill = eqn.params.get("fill_value")
         if table.casts and fill and not _fits(fill, array.dtype):
-            array = table.cast(array)  # or the value for ids out of range would be rounded
+            array = table.cast(array)  # cast first, so that the fill value is not rounded
         [result] = bind(eqn, [array, *starts])
         if table.stopped or not active or not result.size:
             return [table.cast(result)], {}
@@ -168,7 +168,7 @@ class Interpreter:
         outputs, founds = zip(*map(jax.eval_shape, runs), strict=True)
         agreed = [all(x == xs[0] for x in xs) for xs in zip(*outputs, strict=True)]
         actives = self.activity.of(place[:-1], eqn.outvars)
-        # Branches must return alike, so each gives dropped rows for the lookups of the others.
+        # All branches must return the same keys, so each reports the others' lookups as dropped.
         dropped = {key: _dropped(x) for found in founds for key, x in found.items()}
 
         def branch(run: Any) -> Result:

@@ -8,13 +8,13 @@ import numpy as np
 
 
 class Judged:
-    """A result that says in `diverged` whether it is usable, whatever NaN it holds elsewhere."""
+    """A result with a `diverged` flag, which is trusted instead of searching it for NaN."""
 
 
 def has_diverged(model: Any) -> jax.Array:
     """Tell whether a learner's model holds NaN, or a result that says it diverged.
 
-    Infinity is no sign: a log prior or a threshold may be infinite. Overflow shows in the outputs.
+    Infinity is allowed, as in a log prior or a threshold. Overflow shows in the model's outputs.
     """
     parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Judged))
     flags = [part.diverged for part in parts if isinstance(part, Judged)]  # type: ignore[attr-defined]
@@ -33,12 +33,12 @@ def all_finite(tree: Any) -> jax.Array:
 
 
 def void_if(condition: jax.Array, tree: Any) -> Any:
-    """Fill the floats of `tree` with NaN if `condition`, which is how traced code can refuse."""
+    """Fill the floats of `tree` with NaN if `condition`, since traced code cannot raise."""
     return jax.tree.map(lambda x: jnp.where(condition, jnp.nan, x) if _inexact(x) else x, tree)
 
 
 def blame_data(name: str, data: Any, outcome: str) -> None:
-    """After a divergence, raise if `data` is not finite. Until then, the model may handle that."""
+    """Raise if `data` is not finite. Call it only after a divergence: a model may handle NaN."""
     for path, leaf in jax.tree.leaves_with_path(data):
         if _inexact(leaf) and (count := np.count_nonzero(~np.isfinite(np.asarray(leaf)))):
             raise ValueError(

@@ -100,8 +100,8 @@ def bagging(
         return models, widen(sound), errors.mean(where=unseen.any(0)), classes
 
     # Made outside the `jit`, because JAX caches an output's structure and would keep `predict`.
-    models, says, error, classes = train(as_key(key), *arrays)
-    ensemble = Bagging(models, says, predict, combine, error, classes=tuple(range(len(classes))))
+    models, votes, error, classes = train(as_key(key), *arrays)
+    ensemble = Bagging(models, votes, predict, combine, error, classes=tuple(range(len(classes))))
     _check_any_member(ensemble, arrays, "diverged. Lower the learning rate")
     return with_names(ensemble, data)
 
@@ -148,18 +148,18 @@ def boosting(
             wrong = ballots.argmax(-1) != y
             error = weights.sum(where=wrong)
             odds = (1 - error) / jnp.maximum(error, LEAST_ERROR)
-            say = jnp.log(odds) + math.log(ballots.shape[1] - 1)
+            vote = jnp.log(odds) + math.log(ballots.shape[1] - 1)
             sound = _is_sound(model, scores, is_classifier=True)
-            say = jnp.where(sound & (say > 0), say, 0)
-            return log_weights + jnp.where(wrong, say, 0), (model, say, error, sound, ballots[0])
+            vote = jnp.where(sound & (vote > 0), vote, 0)
+            return log_weights + jnp.where(wrong, vote, 0), (model, vote, error, sound, ballots[0])
 
         keys = jax.random.split(key, members)
-        _, (models, says, errors, sound, ballots) = jax.lax.scan(add_member, jnp.zeros(size), keys)
+        _, (models, votes, errors, sound, ballots) = jax.lax.scan(add_member, jnp.zeros(size), keys)
         classes = jnp.arange(ballots.shape[-1])
-        return models, jnp.where(_can_trust(sound, x, y, classes), says, 0), errors, classes
+        return models, jnp.where(_can_trust(sound, x, y, classes), votes, 0), errors, classes
 
-    models, says, errors, classes = train(as_key(key), *arrays)
-    ensemble = Boosting(models, says, predict, "vote", errors, classes=tuple(range(len(classes))))
+    models, votes, errors, classes = train(as_key(key), *arrays)
+    ensemble = Boosting(models, votes, predict, "vote", errors, classes=tuple(range(len(classes))))
     fault = "diverged or was no better than chance. Use a stronger learner"
     _check_any_member(ensemble, arrays, fault)
     return with_names(ensemble, data)
@@ -172,16 +172,16 @@ def _read(data: tuple[Any, Any]) -> tuple[tuple[Any, jax.Array], int, tuple[str,
 
 
 def _is_sound(model: Any, prediction: jax.Array, is_classifier: bool) -> jax.Array:
-    """Tell whether a member may have a say. A score of -inf only rules its class out."""
+    """Tell whether a member is usable. A score of -inf is allowed, and rules its class out."""
     finite = jnp.isfinite(prediction)
     usable = finite.any() & (prediction < jnp.inf).all() if is_classifier else finite.all()
     return usable & ~has_diverged(model)
 
 
 def _can_trust(sound: jax.Array, x: Any, y: jax.Array, classes: jax.Array) -> jax.Array:
-    """Tell whether the data lets any member count. This also holds where tracing hides its values.
+    """Check the data's labels and NaN in a form that also works under `jit`.
 
-    Members that survive NaN in the data are only those whose samples missed it.
+    If NaN in the data broke some members, the others only missed it by chance, so none is kept.
     """
     trusted = sound.all() | all_finite((x, y))
     return trusted & jnp.isin(y, classes).all() if len(classes) else trusted

@@ -48,7 +48,7 @@ def list_to_array(values: Any) -> Any:
     if is_traced(values):
         return jnp.asarray(values)
     array = np.asarray(values)
-    return np.array(values, object) if is_text(array) else array  # or NaN would be the label "nan"
+    return np.array(values, object) if is_text(array) else array  # keeps NaN from becoming "nan"
 
 
 def count_examples(data: Any) -> int:

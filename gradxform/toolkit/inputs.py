@@ -14,7 +14,7 @@ MOST_ROUNDING = 0.01
 
 
 class Names(NamedTuple):
-    """What the leaf at `path` loses as an array: a frame's columns, or sorted string labels."""
+    """The column names or the sorted string labels of the leaf at `path`."""
 
     path: str
     columns: tuple[Any, ...] = ()
@@ -95,7 +95,7 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
     array = np.asarray(value)
     if np.ma.is_masked(value):
         array = np.where(np.ma.getmaskarray(value), np.nan, array)
-    if array.dtype == bool and hasattr(value, "columns"):  # or `x.T @ x` would be a logical product
+    if array.dtype == bool and hasattr(value, "columns"):  # on booleans, `x.T @ x` would not count
         return array.astype(np.float32)
     if array.dtype.kind == "S":  # bytes
         return array.astype(str)
