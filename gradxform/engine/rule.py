@@ -35,6 +35,7 @@ Role = Literal[
     "unknown",  # is an optax transformation that may do any of these
 ]
 Reach = Literal["element", "row", "matrix", "leaf", "tree"]
+Measured = Literal["grad", "param"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -119,12 +120,13 @@ class Rule(Settings):
     - `rms_of`: "grad" or "param", the array that `step.rms` measures. If the rule has a true field
       `per_layer`, each layer of a stack has its own.
     - `stacked`: whether to run on all matrices of one shape together. Every array then has the
-      shape (matrices, rows, columns).
+      shape (matrices, rows, columns), and `param` is `None` without `needs_params`.
     - `monotone`: whether `update`, given upper bounds on the magnitudes of the gradient and the
       slots, gives upper bounds on the new slots, or on its result if it has none. 8-bit slots then
       need only one pass.
     - `role`: what the rule does to a gradient, such as "direction" or "scale". The `prepare` of a
-      "learning_rate" returns the rate, and that of a "record" the scalar to show in `metrics`.
+      "learning_rate" returns the rate, and that of a "record" the scalar that `metrics` shows
+      under the rule's `name` field.
 
     >>> class Smooth(gx.Rule):
     ...     decay: float
@@ -141,16 +143,19 @@ class Rule(Settings):
 
     reach: ClassVar[Reach | None] = None
     needs_params: ClassVar[bool] = False
-    rms_of: ClassVar[Literal["grad", "param"] | None] = None
+    rms_of: ClassVar[Measured | None] = None
     stacked: ClassVar[bool] = False
     monotone: ClassVar[bool] = False
     role: ClassVar[Role | None] = None
 
     def __post_init__(self) -> None:
-        if self.reach not in (None, *get_args(Reach)):
-            raise ValueError(f"`reach` must be one of {get_args(Reach)}, but is {self.reach!r}.")
         for field in dataclasses.fields(self):
             check_annotated(field.name, getattr(self, field.name), field.type)
+        for name, choices in ("reach", Reach), ("role", Role), ("rms_of", Measured):
+            if (value := getattr(self, name)) not in (None, *get_args(choices)):
+                raise ValueError(f"`{name}` must be one of {get_args(choices)}, but is {value!r}.")
+        if self.stacked and self.rms_of:
+            raise ValueError("A stacked rule has no `step.rms`. Measure its matrices in `update`.")
         vars(self)["mask"] = as_mask(self.mask)
         if "key" in vars(self):
             vars(self)["key"] = jax.random.key_data(as_key(vars(self)["key"]))

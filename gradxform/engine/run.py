@@ -53,7 +53,7 @@ class Run:
 
     def add(self, rule: Rule, units: dict[str, Unit], fields: list[SlotField]) -> Any:
         """Queue a rule, and return what it prepared for the whole tree."""
-        if rule.needs_params and self.context.params is None:
+        if (rule.needs_params or rule.rms_of == "param") and self.context.params is None:
             raise ValueError(
                 f"{type(rule).__name__} needs the parameters: call `update(grads, state, params)`."
             )

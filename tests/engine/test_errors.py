@@ -110,6 +110,23 @@ def test_mistakes_in_a_rule(update, message):
 
 
 @pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"role": "step"}, "`role` must be one of"),
+        ({"reach": "rows"}, "`reach` must be one of"),
+        ({"rms_of": "grads"}, "`rms_of` must be one of"),
+        ({"rms_of": "grad", "stacked": True}, "no `step.rms`"),
+        ({"rms_of": "param"}, "needs the parameters"),
+    ],
+)
+def test_mistakes_in_a_rules_declarations(declared, message):
+    rule = type("Mine", (gx.Rule,), {"update": lambda self, grad, *_: grad, **declared})
+    with pytest.raises(ValueError, match=message):
+        tx = gx.chain(rule())
+        tx.update(ONE, tx.init(ONE))
+
+
+@pytest.mark.parametrize(
     "optimizer",
     [
         optax.adam(optax.linear_schedule(0.0, 0.1, 10)),
