@@ -41,7 +41,7 @@ class Pipeline(Stage):
 
     def slot_fields(self) -> list[list[SlotField]]:
         """Each rule's slots. A second `mu` gets the field `mu_2`."""
-        uses = collections.Counter(["count", "last_learning_rate", "scales"])
+        uses = collections.Counter(["count", "last_learning_rate", "records", "scales"])
 
         def field(name: str, slot: Any, storage: Storage) -> SlotField:
             uses[name] += 1
