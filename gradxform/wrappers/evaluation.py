@@ -26,7 +26,7 @@ def eval_params(state: optax.OptState, params: PyTree) -> PyTree:
         raise TypeError(
             "`params` holds optimizer state. The order is `eval_params(state, params)`."
         )
-    if _holds_bare_average(state):
+    if _holds_bare_average(state) and not _holds_bare_average(params):  # leaves may be so named
         raise TypeError(
             "This state holds averaged weights as plain dicts. Pass the optimizer's own state: in "
             "NNX `optimizer.opt_state`, and from a checkpoint one restored into `tx.init(params)`."

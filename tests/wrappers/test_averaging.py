@@ -211,3 +211,9 @@ def test_a_slow_average_follows_a_small_move():
 def test_a_long_schedule_free_run_follows_a_small_move():
     moved = after_a_small_move(gx.schedule_free(gx.sgd(1.0)), 20_000, 20_000)
     np.testing.assert_allclose(moved, 2.5e-4, rtol=0.03)
+
+
+def test_parameters_may_be_named_like_the_fields_of_an_average():
+    params = {"count": 1.0, "average": 2.0}
+    for tx in gx.adam(), gx.average(gx.adam(), 0.9):
+        assert gx.eval_params(tx.init(params), params) == params
