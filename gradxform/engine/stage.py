@@ -35,6 +35,7 @@ class Stage(Settings):
 
     # Whether it may give an update to a leaf with no gradient, from one that it kept earlier.
     holds_gradients: ClassVar[bool] = False
+    period = 1  # the number of its calls for each call of the stages inside it
 
     def init(self, plan: Plan) -> Any:
         raise NotImplementedError
@@ -76,11 +77,6 @@ class Stage(Settings):
     def frozen(self, plan: Plan) -> dict[str, float]:
         """The leaves that this stage freezes, each with its number of real steps, or infinity."""
         return {}
-
-    @property
-    def period(self) -> int:
-        """The number of this stage's calls for each call of the stages inside it."""
-        return 1
 
     def calls(self, state: Any) -> jax.Array:
         """The number of earlier updates, which a neighbour with no state of its own counts by."""

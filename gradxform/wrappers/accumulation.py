@@ -38,7 +38,7 @@ def accumulate(tx: Transform, every: int) -> Stage:
     (0.0, -1.0)
     """
     check_count("every", every)
-    return Accumulate(as_stage(tx), int(every), Storage())
+    return Accumulate(as_stage(tx), Storage(), int(every))
 
 
 class AccumulateState(NamedTuple):
@@ -51,8 +51,8 @@ class AccumulateState(NamedTuple):
 
 
 class Accumulate(Wrapper):
-    every: int
     storage: Storage  # only `shard_state` applies, since each call rewrites the whole buffer
+    period: int
     fields = AccumulateState._fields
     holds_gradients = True
 
@@ -64,7 +64,7 @@ class Accumulate(Wrapper):
 
     def divide(self, plan: Plan) -> list[tuple[Stage, dict[str, Leaf]]]:
         def inside(leaf: Leaf) -> Leaf:
-            return dataclasses.replace(leaf, first_call=leaf.first_call // self.every)
+            return dataclasses.replace(leaf, first_call=leaf.first_call // self.period)
 
         return [(self.inner, {path: inside(leaf) for path, leaf in plan.leaves.items()})]
 
@@ -73,12 +73,8 @@ class Accumulate(Wrapper):
             storage = plan.leaves[path].placed(self.storage.replace(on_host=False))
             yield Held(path, "mean", Stored(x), range(x.ndim), storage)
 
-    @property
-    def period(self) -> int:
-        return self.every
-
     def calls(self, state: Any) -> jax.Array:
-        return super().calls(state) * self.every + state.micro_step
+        return super().calls(state) * self.period + state.micro_step
 
     def update(
         self, plan: Plan, grads: Leaves, state: Any, context: Context
@@ -91,7 +87,7 @@ class Accumulate(Wrapper):
         weight = jnp.asarray(1 if given is None else given).astype(state.weight.dtype)
         weight = context.gate.commit(weight, jnp.zeros_like(weight))
         total = state.weight + weight
-        closing = both(context.gate.call, state.micro_step + 1 >= self.every)
+        closing = both(context.gate.call, state.micro_step + 1 >= self.period)
         stepping = closing & (total != 0)
 
         def blend(means: Leaves) -> Leaves:
