@@ -77,6 +77,8 @@ RECIPES = {
         optax.contrib.schedule_free(optax.adamw(LR, b1=0.0), LR),
     ),
     "soap": Recipe(gx.soap(LR), optax_muon(LR), window=10),  # optax has no SOAP
+    "auto": Recipe(gx.auto(10_000, pretrained=False), optax_muon(LR), window=10),
+    "monitor": Recipe(gx.monitor(clipped.ours), clipped.theirs),
     "decay+sgd": Recipe(
         gx.chain(gx.weight_decay(0.1), gx.sgd(LR)),
         optax.chain(optax.add_decayed_weights(0.1), optax.sgd(LR)),

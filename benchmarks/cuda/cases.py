@@ -56,7 +56,7 @@ CASES = {
     "8-bit": (Setup(gx.compress(clipped.ours, 8), "bfloat16"), _adamw),
     "muon": _pair("muon"),
     "soap": (Setup(_soap, period=RECIPES["soap"].window), _muon),
-    "auto": (Setup(gx.auto(10_000, pretrained=False)), _muon),
+    "auto": _pair("auto"),
     "sharded-params": _pair("skip_nonfinite", devices=8, sharded_params=True),
     "sharded-state": (Setup(gx.shard_state(clipped.ours, "data"), devices=8), _adamw),
     "sharded-muon": (Setup(gx.shard_state(gx.muon(LR), "data"), devices=8), _muon),
@@ -64,7 +64,7 @@ CASES = {
         Setup(gx.shard_state(_soap, "data"), devices=8, period=RECIPES["soap"].window),
         _muon,
     ),
-    "monitor": (Setup(gx.monitor(clipped.ours)), _adamw),
+    "monitor": _pair("monitor"),
     "offload": (Setup(gx.offload(clipped.ours)), _adamw),
 }
 
