@@ -1,6 +1,6 @@
 """`auto`: an optimizer with no learning rate. Each step is a share of the weights that it moves.
 
-A leaf's shape picks its direction, whose RMS is about 1 while its gradients are mostly noise.
+A leaf's shape picks its direction. A matrix's has an RMS of about 1 while its gradients are noisy.
 """
 
 import dataclasses
@@ -12,8 +12,8 @@ from jax import Array, lax
 from gradxform.engine.rule import Leaf, Rule, Slots, Step
 from gradxform.interop.transformation import Transformation, transformation
 from gradxform.matrices.choice import AxesLike, Matrices
-from gradxform.matrices.kinds import LeafKind
-from gradxform.matrices.matrix import Matrix
+from gradxform.matrices.kinds import LeafKind, classify
+from gradxform.matrices.matrix import PLAIN, Matrix
 from gradxform.numerics.arguments import (
     NonNegative,
     Scalar,
@@ -42,11 +42,13 @@ from gradxform.trees.paths import FlatTree
 from gradxform.trees.settings import Settings
 from gradxform.wrappers.chain import chain
 
-Method = Literal["soap", "muon", "adam"]
+Method = Literal["soap", "muon", "adam", "vector"]
 
 # Chosen by `benchmarks/race`, without its held-out workloads.
-WARM_UP = 0.05  # the share of a run over which the steps grow
-GAIN = 4.0  # Momentum shrinks pure noise by about this factor, which the directions undo.
+WARM_UP = 0.03  # the share of a run over which the steps grow
+GAIN = 4.0  # Momentum shrinks pure noise by about this factor, which SOAP's direction undoes.
+ADAM_GAIN = 3.0  # the same for Adam's direction
+LARGEST_RMS = 2.0  # A step of SOAP's is at most this times the rate times its matrix's RMS.
 PRETRAINED = 0.01  # a pretrained leaf's step over a fresh one's
 
 # SOAP takes a matrix with a thin side, or one that is small both ways. A longer side than this
@@ -63,7 +65,7 @@ _PER_MATRIX = FIRST_SIZE.replace(axes=(...,))
 def method_for(shape: tuple[int, ...], kind: LeafKind) -> Method:
     """SOAP where its factors are cheap, Muon for larger hidden matrices, and Adam for the rest."""
     if kind.matrix is None:
-        return "adam"
+        return "vector" if kind.kind == "other" else "adam"
     _, rows, columns = kind.matrix.shape(shape)
     if is_table(shape, kind) and rows > max(64, 4 * columns):
         return "adam"  # Most rows of a long table are seldom seen, and need a longer memory.
@@ -75,17 +77,18 @@ def method_for(shape: tuple[int, ...], kind: LeafKind) -> Method:
 
 @dataclasses.dataclass(frozen=True)
 class ByMethod(Matrices):
-    """The matrices that get some methods. Under SOAP, a bias is one more row of its kernel."""
+    """The leaves that get some methods. Under SOAP, a bias is one more row of its kernel."""
 
     methods: tuple[Method, ...] = ()
 
     def choose(self, flat: FlatTree) -> dict[str, Matrix]:
-        chosen = {}
+        chosen, usual = {}, flat.cached(Matrices(None, self.axes).classify)
         for path, kind in self.classify(flat).items():
-            method = method_for(flat.leaves[path].shape, kind)
-            if kind.matrix and method in self.methods:
+            is_left_out = kind.matrix is None and usual[path].matrix is not None  # by `matrices=`
+            method = "adam" if is_left_out else method_for(flat.leaves[path].shape, kind)
+            if method in self.methods:
                 bias = kind.bias if method == "soap" else None
-                chosen[path] = dataclasses.replace(kind.matrix, bias=bias)
+                chosen[path] = dataclasses.replace(kind.matrix or PLAIN, bias=bias)
         return chosen
 
 
@@ -93,7 +96,7 @@ class SizedSoap(Soap):
     """SOAP's direction times the size of its matrix, which a kernel and its bias must share.
 
     As in Adam, the momentum is divided by the gradients' RMS and not by its own. Steps therefore
-    grow while gradients agree, and shrink while they oscillate or after they stop.
+    grow while gradients agree, up to a limit, and shrink while they oscillate or after they stop.
     """
 
     b3: Scalar  # the decay of the preconditioned gradient's mean square
@@ -122,12 +125,14 @@ class SizedSoap(Soap):
     def update(self, grad: Array, slots: Slots, param: Any, step: Step) -> Array:
         assert self.sizing
         g, ahead, weights = self.advance(grad, slots, step)
-        square = abs_sq(g * weights).mean((1, 2))
+        direction, square = ahead * weights, abs_sq(g * weights).mean((1, 2))
         slots["mean_square"] = self.b3 * slots["mean_square"] + (1 - self.b3) * square
         mean_square = slots["mean_square"] / (1 - self.b3 ** (step.count + 1.0))
-        factor = GAIN * lax.rsqrt(mean_square[:, None, None] + self.eps)
-        factor *= self.sizing.size(param, (0,), slots)
-        return rotate_back(ahead * weights * factor.astype(g.dtype), slots)
+        size = self.sizing.size(param, (0,), slots).ravel()
+        usual = GAIN * size * lax.rsqrt(mean_square + self.eps)
+        limit = LARGEST_RMS * size**2 / slots["first_size"]  # `size` is a geometric mean
+        factor = jnp.minimum(usual, limit * lax.rsqrt(abs_sq(direction).mean((1, 2)) + self.eps))
+        return rotate_back(direction * factor[:, None, None].astype(g.dtype), slots)
 
 
 class SizedRows(Rule):
@@ -177,6 +182,22 @@ def _unit_rows(x: Array) -> Array:
     return unit_rms(x.reshape(len(x), 1, -1), EPS).reshape(x.shape)
 
 
+class ScaleOutsideNetworks(Scale):
+    """Enlarge the steps of vectors, unless the model has several hidden matrices.
+
+    Beside those, vectors have little way to go. With large steps, one that sets a scale, such as
+    the spread of a policy's actions, could run ahead of the rest and ruin a run.
+    """
+
+    def specialize(self, leaf: Leaf) -> Self:
+        return self.replace(factor=1.0) if leaf.tree.cached(_hidden_matrices) > 1 else self
+
+
+def _hidden_matrices(flat: FlatTree) -> int:
+    hidden = ((path, x.matrix) for path, x in flat.cached(classify).items() if x.kind == "matrix")
+    return sum(matrix.shape(flat.leaves[path].shape)[0] for path, matrix in hidden if matrix)
+
+
 class RateSchedule(Settings):
     """A linear warm-up to `scale / √steps`, and a linear fall to zero."""
 
@@ -190,13 +211,13 @@ class RateSchedule(Settings):
 
 
 class MomentumSchedule(Settings):
-    """From 0.8 to 0.95: gradients change quickly at first, and are mostly noise by the end."""
+    """From 0.75 to 0.92: gradients change quickly at first, and are mostly noise by the end."""
 
     steps: Any
 
     def __call__(self, count: Array) -> Array:
         steps, done = (jnp.asarray(x, float) for x in (self.steps, count))
-        return 0.8 + 0.15 * jnp.minimum(done / steps, 1)
+        return 0.75 + 0.17 * jnp.minimum(done / steps, 1)
 
 
 @transformation
@@ -216,7 +237,7 @@ def auto(
 
     The size is that of `scale_by_param_size`. The direction is SOAP's for a thin or small matrix,
     Muon's for a larger hidden matrix, and Adam's for any other leaf. The schedule rises
-    over the first 5% of the run and then falls to zero, where it stays.
+    over the first 3% of the run and then falls to zero, where it stays.
 
     Args:
         steps: The number of updates, not counting those that `accumulate` or a guard holds back.
@@ -253,7 +274,8 @@ def auto(
     def taken_by(*methods: Method) -> ByMethod:
         return ByMethod(choice.chosen, choice.axes, methods=methods)
 
-    soap, muon, adam = taken_by("soap"), taken_by("muon"), taken_by("soap", "muon").others()
+    soap, muon, adam = taken_by("soap"), taken_by("muon"), taken_by("adam")
+    vectors = taken_by("soap", "muon", "adam").others()
     b1 = MomentumSchedule(steps)
     direction = chain(
         SizedSoap(
@@ -261,8 +283,10 @@ def auto(
         ),
         ScaleByMomentum(0.9, nesterov=True, mask=muon),
         FadingOrthogonalize(EPS, rms=1.0, mask=muon),
-        ScaleByAdam(b1, 0.99, EPS, nesterov=True, mask=adam),
-        Scale(GAIN, mask=adam),
+        ScaleByAdam(b1, 0.999, EPS, nesterov=True, mask=adam),
+        Scale(ADAM_GAIN, mask=adam),
+        ScaleByAdam(b1, 0.95, EPS, nesterov=True, mask=vectors),
+        ScaleOutsideNetworks(ADAM_GAIN, mask=vectors),
         ScaleByParamSize(kinds, mask=soap.others()),
     )
     return chain(

@@ -28,7 +28,7 @@ class Sizing(NamedTuple):
     def of(cls, shape: tuple[int, ...], kind: LeafKind) -> "Sizing":
         """The floor is about the RMS of a usual initialization, so that a zeroed leaf moves."""
         if kind.kind == "other":
-            return cls(share=0.2, floor=0.05)  # A gain of 1 should move less than its own size.
+            return cls(share=0.2, floor=0.1)  # A gain of 1 should move less than its own size.
         if is_table(shape, kind):
             return cls.of_rows(shape)
         inputs = kind.matrix.shape(shape)[1] if kind.matrix else max(shape, default=1)
@@ -101,7 +101,7 @@ def scale_by_param_size(*, axes: AxesLike | None = None, mask: MaskLike | None =
 
     - for a matrix, its RMS, and at least `0.5 / √inputs`, so that a zeroed layer moves;
     - for each row of a table, its RMS, and at least `1 / √max(width, 16)`;
-    - for a bias, a gain or any other leaf, a fifth of its RMS, and at least 0.05.
+    - for a bias, a gain or any other leaf, a fifth of its RMS, and at least 0.1.
 
     Each layer of a stack has its own size. `axes` is as in `muon`, and `mask` selects the leaves to
     scale. Put this between a direction and the learning rate.

@@ -31,23 +31,26 @@ def test_the_schedule_rises_then_falls_to_zero_and_stays_there():
         return (params, state), (gx.metrics(state)["learning_rate"], params)
 
     _, (rates, path) = jax.lax.scan(body, (jnp.ones(2), FRESH.init(jnp.ones(2))), length=120)
-    expected = np.concatenate([np.arange(1, 6) / 5, np.arange(95, 0, -1) / 95, np.zeros(20)])
+    expected = np.concatenate([np.arange(1, 4) / 3, np.arange(97, 0, -1) / 97, np.zeros(20)])
     assert_close(rates, expected / 10)
     assert_same(path[-1], path[99])
 
 
-def test_a_vector_follows_the_equation():
+@pytest.mark.parametrize(("layers", "gain"), [(0, 3), (1, 3), (2, 1)])
+def test_a_vector_follows_the_equation_and_steps_less_in_a_network(layers, gain):
     grads, p = np.asarray(normal(0, 30, 5), np.float64), np.ones(5)
     tx = gx.auto(30, pretrained=False, scale=2.0, weight_decay=0.1)
+    params = {"gain": jnp.ones(5), "layers": [{"kernel": jnp.ones((4, 4))}] * layers}
+    found = scan(tx, params, {"gain": jnp.float32(grads), "layers": [{"kernel": None}] * layers})
     m = v = 0
     for t, g in enumerate(grads, 1):
-        b = 0.8 + 0.15 * (t - 1) / 30
-        m, v = b * m + (1 - b) * g, 0.99 * v + 0.01 * g * g
+        b = 0.75 + 0.17 * (t - 1) / 30
+        m, v = b * m + (1 - b) * g, 0.95 * v + 0.05 * g * g
         ahead = b * m / (1 - b ** (t + 1)) + (1 - b) * g / (1 - b**t)
-        direction = 4 * ahead / np.sqrt(v / (1 - 0.99**t))
-        rate = 2 * min(t / 1.5, (31 - t) / 28.5, 1) / np.sqrt(30)
+        direction = gain * ahead / np.sqrt(v / (1 - 0.95**t))
+        rate = 2 * min(t / 0.9, (31 - t) / 29.1, 1) / np.sqrt(30)
         p = p - rate * (np.sqrt(0.2 * max(0.2, rms(p))) * direction + 0.1 * p)
-    assert_close(scan(tx, jnp.ones(5), jnp.float32(grads))[0], p, atol=1e-5)
+    assert_close(found[0]["gain"], p, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(16, 32), WIDE], ids=["soap", "muon"])
@@ -64,6 +67,17 @@ def test_under_noise_a_matrix_steps_by_the_rate_times_its_size_and_then_fades(sh
     sizes = jax.lax.scan(body, tx.init(params), jnp.arange(150))[1]
     assert sizes[29] == pytest.approx(1, abs=0.3)
     assert sizes[-1] < 0.02
+
+
+def test_gradients_that_agree_move_a_matrix_by_at_most_twice_the_rate_times_its_rms():
+    params, grads = {"kernel": 3 * normal(0, 16, 32)}, {"kernel": normal(1, 16, 32)}
+
+    def body(state, _):
+        updates, state = FRESH.update(grads, state, params)
+        return state, updates["kernel"] / gx.metrics(state)["learning_rate"]
+
+    steps = jax.lax.scan(body, FRESH.init(params), length=40)[1]
+    assert max(map(rms, steps)) == pytest.approx(2 * rms(params["kernel"]), rel=1e-3)
 
 
 def test_shapes_pick_the_method():
@@ -83,7 +97,8 @@ def test_shapes_pick_the_method():
 
     assert paths(state.rotated_mu) == {"narrow/kernel", "narrow/bias", "position_embed"}
     assert paths(state.trace) == {"wide/kernel"}
-    assert paths(state.mu) == {"wide/bias", "embed", "head/kernel", "norm/scale"}
+    assert paths(state.mu) == {"embed", "head/kernel"}
+    assert paths(state.mu_2) == {"wide/bias", "norm/scale"}
     assert state.left_basis["narrow"]["kernel"].shape == (1, 257, 257)
 
 
@@ -167,7 +182,7 @@ def test_a_finished_run_goes_on_under_a_longer_schedule():
     params, grads = jnp.ones(3), normal(0, 10, 3)
     finished, state = scan(gx.auto(10, pretrained=False), params, grads)
     extended, state = step(FRESH, finished, state, grads[0])
-    assert gx.metrics(state)["learning_rate"] == pytest.approx(0.1 * 90 / 95)
+    assert gx.metrics(state)["learning_rate"] == pytest.approx(0.1 * 90 / 97)
     assert np.all(extended != finished)
 
 
@@ -213,7 +228,9 @@ def test_a_bias_gets_a_bounded_step_beside_a_kernel_with_rows():
     rows = gx.Rows(jnp.array([1]), jnp.ones((1, 32)))
     grads = {"dense": {"kernel": rows, "bias": jnp.full(32, 1e6)}}
     updates, _ = FRESH.update(grads, FRESH.init(params), params)
-    assert 1e-4 < rms(updates["dense"]["bias"]) < 0.02
+    # The first rate is 0.1 / 3, and a row's first direction is 4 (1 - 0.75²).
+    size = np.sqrt(0.25 * np.maximum(0.25, np.abs(params["dense"]["bias"])))
+    assert_close(updates["dense"]["bias"], -0.1 / 3 * 1.75 * size)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ def factors(params, state=None, tx=gx.scale_by_param_size()):  # noqa: B008
         ("embed", (100, 64), 0.0, 1 / 8),
         ("embed", (100, 1), 0.0, 1 / 4),
         ("scale", (8,), 1.0, 0.2**0.5),
-        ("bias", (8,), 0.0, 0.05),
-        ("temperature", (), 0.0, 0.05),
+        ("bias", (8,), 0.0, 0.1),
+        ("temperature", (), 0.0, 0.1),
     ],
 )
 def test_the_first_size(name, shape, value, size):
