@@ -83,7 +83,7 @@ def new_head() -> Task:
         return cross_entropy(dense(params["head"], features), labels).mean()
 
     batches = [[array[32 * i : 32 * (i + 1)] for array in training] for i in range(STEPS)]
-    return Task(params, statistics, loss, batches, [validation], pretrained="body", rate=4e-4)
+    return Task(params, statistics, loss, batches, [validation], pretrained="body/*", rate=4e-4)
 
 
 TASKS = {"full": full, "lora": lora, "new-head": new_head}

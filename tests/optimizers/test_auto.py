@@ -164,12 +164,28 @@ def test_scanned_and_unrolled_layers_agree():
     assert_close([at(scanned, i) for i in range(3)], unrolled, rtol=1e-3, atol=1e-4)
 
 
-def test_a_mask_gives_pretrained_leaves_a_hundredth_of_a_fresh_step():
+def test_a_mask_gives_pretrained_leaves_a_small_share_of_a_fresh_step():
     params = {"body": tree(), "head": tree()}
     grads = {"body": tree(1), "head": tree(1)}
     tx = gx.auto(100, pretrained="body/*")
     updates, _ = jax.jit(tx.update)(grads, tx.init(params), params)
-    assert_close(jax.tree.map(lambda x: 100 * x, updates["body"]), updates["head"])
+    assert_close(jax.tree.map(lambda x: 200 * x, updates["body"]), updates["head"])
+
+
+@pytest.mark.parametrize("pretrained", [True, "*/kernel"])
+def test_adapters_step_between_trained_and_fresh_leaves(pretrained):
+    shapes = {
+        "named": {"kernel": (8, 8), "lora_A": (8, 4), "lora_B": (4, 8)},
+        "paired": {"a": (32, 2), "b": (2, 16)},
+        "bottleneck": {"down": {"kernel": (32, 2)}, "up": {"kernel": (2, 32)}},
+    }
+    params = trees.fill(shapes, lambda shape: normal(0, *shape))
+    fresh, tuned = (
+        jax.jit(tx.update)(params, tx.init(params), params)[0]
+        for tx in (FRESH, gx.auto(100, pretrained=pretrained))
+    )
+    shares = jax.tree.map_with_path(lambda p, _: 200 if p[-1].key == "kernel" else 8, params)
+    assert_close(jax.tree.map(jnp.multiply, tuned, shares), fresh)
 
 
 def test_steps_may_be_traced_and_batched():
