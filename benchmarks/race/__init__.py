@@ -1,1 +1,1 @@
-"""Optimizers race to a fixed score on eleven workloads: `python -m benchmarks.race`."""
+"""Optimizers race to a fixed score on twelve workloads: `python -m benchmarks.race`."""

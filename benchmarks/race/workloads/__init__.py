@@ -2,7 +2,8 @@
 
 from benchmarks.race.workloads.base import Workload
 from benchmarks.race.workloads.images import Convolution, Diffusion, Factorization, Photograph
-from benchmarks.race.workloads.simulated import Burgers, Control, Graph, Recommender
+from benchmarks.race.workloads.reinforcement import Control, Grid
+from benchmarks.race.workloads.simulated import Burgers, Graph, Recommender
 from benchmarks.race.workloads.text import Recurrent, Transformer, Words
 
 WORKLOADS: dict[str, type[Workload]] = {
@@ -13,8 +14,9 @@ WORKLOADS: dict[str, type[Workload]] = {
     "factorization": Factorization,
     "recommender": Recommender,
     "diffusion": Diffusion,
+    "control": Control,
     "graph": Graph,
     "recurrent": Recurrent,
-    "control": Control,
     "words": Words,
+    "grid": Grid,
 }

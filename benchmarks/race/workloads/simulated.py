@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, random
 
 from benchmarks.race.workloads.base import Workload, apply_mlp, dense, layer, mlp, normalize
 
@@ -128,57 +128,3 @@ class Graph(Workload):
             received = (edges @ sent).reshape(own.shape) / 4
             nodes += jax.nn.relu(dense(block["update"], jnp.concatenate([own, received], -1)))
         return jnp.mean((dense(params["head"], nodes) - hops.reshape(-1, 1)) ** 2)
-
-
-class Control(Workload):
-    """Steer a two-jointed arm to a goal, by policy gradients with a learned baseline.
-
-    Each step plays new episodes with the current policy, and no gradient flows through the arm.
-    The score is the mean distance from unseen goals at an episode's end, without exploration.
-    """
-
-    target, steps, rate, held_out = 0.06, 500, 1e-2, True
-    tuning_seeds = 3  # a policy can stop exploring too early, on one seed and not on another
-    HORIZON, EPISODES, WIDTH, DISCOUNT = 12, 128, 48, 0.8
-
-    def init(self, key: Array) -> Any:
-        actor, critic = random.split(key)
-        return {
-            "actor": mlp(actor, (8, self.WIDTH, self.WIDTH, 2), gain=1.0),
-            "critic": mlp(critic, (8, self.WIDTH, self.WIDTH, 1), gain=1.0),
-            "log_std": jnp.full(2, -0.5),
-        }
-
-    def loss(self, params: Any, key: Array, step: Array) -> Array:
-        fixed = lax.stop_gradient(params)
-        episodes = self._play(fixed, random.fold_in(key, step), self.EPISODES, explore=True)
-        seen, actions, distances = episodes
-        ahead = np.arange(self.HORIZON) - np.arange(self.HORIZON)[:, None]
-        weights = np.triu(self.DISCOUNT**ahead)
-        costs = (weights / weights.sum(1, keepdims=True) @ distances).ravel()
-        seen, actions = seen.reshape(-1, 8), actions.reshape(-1, 2)
-        surprise = costs - apply_mlp(params["critic"], seen, jnp.tanh)[:, 0]
-        z = (actions - apply_mlp(params["actor"], seen, jnp.tanh)) * jnp.exp(-params["log_std"])
-        log_likelihood = jnp.sum(-(z**2) / 2 - params["log_std"], -1)
-        advantage = lax.stop_gradient(jax.nn.standardize(surprise))
-        return jnp.mean(advantage * log_likelihood + surprise**2)
-
-    def score(self, params: Any) -> Array:
-        return self._play(params, random.key(-1), 2048, explore=False)[2][-1].mean()
-
-    def _play(self, params: Any, key: Array, count: int, explore: bool) -> tuple[Array, ...]:
-        """The observations, the actions and the distances that they leave, for each time."""
-
-        def hand(angles: Array) -> Array:
-            return jnp.stack([jnp.cos(angles).mean(-1), jnp.sin(angles).mean(-1)], -1)
-
-        def act(angles: Array, noise: Array) -> Any:
-            seen = jnp.hstack([jnp.cos(angles), jnp.sin(angles), goal, goal - hand(angles)])
-            action = apply_mlp(params["actor"], seen, jnp.tanh) + spread * noise
-            angles += 0.5 * jnp.clip(action, -1, 1)
-            return angles, (seen, action, jnp.linalg.norm(goal - hand(angles), axis=-1))
-
-        keys, spread = random.split(key), explore * jnp.exp(params["log_std"])
-        start, end = random.uniform(keys[0], (2, count, 2), maxval=2 * math.pi)
-        goal = hand(end)
-        return lax.scan(act, start, random.normal(keys[1], (self.HORIZON, count, 2)))[1]
