@@ -53,8 +53,9 @@ def measure(
     """Compile a step. With `is_split`, each layer's parameters are sharded over the devices."""
 
     def place(x: Any) -> Any:
-        spec = jax.P(*[None] * (x.ndim - 2), "data") if is_split and x.ndim > 1 else jax.P()
-        return target.place(x, devices, spec if x.size > 2**22 else jax.P())
+        is_matrix = x.ndim > 1 and x.shape[-2] >= model.width  # and not a stack of gains
+        spec = jax.P(*[None] * (x.ndim - 2), "data") if is_split and is_matrix else jax.P()
+        return target.place(x, devices, spec)
 
     params = jax.tree.map(
         place, jax.eval_shape(lambda: model.init(jax.random.key(0), recipe.dtype))
