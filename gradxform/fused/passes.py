@@ -17,6 +17,7 @@ from gradxform.fused.schedule import Schedule
 from gradxform.jaxprs.equations import carry_of, scan_options
 from gradxform.jaxprs.interpreter import Values, bind, interpret, repeat
 from gradxform.numerics import xla
+from gradxform.numerics.dtypes import is_float
 from gradxform.numerics.sharding import gathered, on_mesh
 from gradxform.numerics.windows import LayerWindow
 
@@ -48,17 +49,23 @@ class Passes:
         # lets it overwrite the parameters that those were computed from.
         seed = self.gradient.seed
         self.model[seed.outvars[0]] = xla.after(self.kept, *self.model.read(seed.invars))
-        self.model.run(self.gradient.backward, functools.partial(self._model_equation, number))
-        for path, variable in self.schedule.grads.items():
-            is_kept = path in self.schedule.reasons
-            if number == 1 if is_kept else not self.schedule.site(path):
-                [grad] = self.model.read([self.gradient.grads[path]])
-                self.known[variable] = grad
-                self.kept += [grad] * is_kept
-        self.known.run(self._due(None, number), self._update_equation)
+        written: list[Any] = []
 
-    def _due(self, site: JaxprEqn | None, number: int) -> list[JaxprEqn]:
-        return [eqn for eqn, first in self.schedule.inside.get(site, []) if first <= number]
+        def after_written(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+            # XLA would otherwise run ahead through unrolled layers, and hold their gradients.
+            floats = {i: x for i, x in enumerate(args) if written and _is_float_array(x)}
+            floats = floats and xla.after(written, floats)
+            return self._model_equation(number, eqn, [floats.get(*x) for x in enumerate(args)])
+
+        for eqns, paths, work in self.schedule.moments(number, self.known):
+            self.model.run(eqns, after_written)
+            for path in paths:
+                [grad] = self.model.read([self.gradient.grads[path]])
+                self.known[self.schedule.grads[path]] = grad
+                self.kept += [grad] * (path in self.schedule.reasons)
+            self.known.run(work, self._update_equation)
+            is_last = number == self.schedule.passes
+            written = self.known.read(v for eqn in work for v in _lasting(eqn, is_last))
 
     def _update_equation(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive is not deferred_p:
@@ -85,7 +92,7 @@ class Passes:
         weights = {
             i: x for i, x in origins.items() if isinstance(x.root, Var) and x.root in self.twins
         }
-        work = self._due(eqn, number)
+        work = self.schedule.due(eqn, number)
         if not work and not any(origin.casts for origin in weights.values()):
             return bind(eqn, args)
         return self._scan(eqn, args, weights, work, number == self.schedule.passes)
@@ -163,6 +170,19 @@ def _slots(eqn: JaxprEqn) -> Sequence[tuple[Any, Any]]:
     (arrays, stored, _), (results, _) = call.inputs.children(), call.outputs.children()
     old = eqn.invars[arrays.num_leaves :][: stored.num_leaves]
     return list(zip(old, eqn.outvars[results.num_leaves :], strict=True))
+
+
+def _lasting(eqn: JaxprEqn, is_last_pass: bool) -> list[Any]:
+    """The results of an equation that outlive a pass: sums, and at last slots and parameters."""
+    if eqn.primitive is not deferred_p:
+        return []
+    if eqn.params["call"].is_sum:
+        return eqn.outvars
+    return [new for _, new in _slots(eqn)] if is_last_pass else []
+
+
+def _is_float_array(x: Any) -> bool:
+    return not isinstance(x, jax.Ref) and is_float(x)
 
 
 def _cast(origin: Origin, x: jax.Array) -> jax.Array:

@@ -6,13 +6,21 @@ tree has to wait for the next pass, and the last pass writes the slots and the p
 """
 
 import collections
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from gradxform.fused.deferred import deferred_p, has_side_effects
 from gradxform.fused.gradient import Gradient
+
+
+class Moment(NamedTuple):
+    """Equations of the backward pass, the leaves whose gradients they make, and the work then."""
+
+    eqns: list[JaxprEqn]
+    paths: list[str]
+    work: list[JaxprEqn]
 
 
 class Schedule:
@@ -40,6 +48,27 @@ class Schedule:
 
     def site(self, path: str) -> JaxprEqn | None:
         return self.gradient.scan_of(path)
+
+    def due(self, site: JaxprEqn | None, number: int) -> list[JaxprEqn]:
+        """The deferred work that runs in a scan, or outside all scans, in one pass."""
+        return [eqn for eqn, first in self.inside.get(site, []) if first <= number]
+
+    def moments(self, number: int, known: Container[Var]) -> list[Moment]:
+        """One pass in order, with the work outside scans as early as its inputs allow."""
+        backward = self.gradient.backward
+        moments = [Moment([], [], []), *(Moment([eqn], [], []) for eqn in backward)]
+        made = {v: time for time, eqn in enumerate(backward, 1) for v in eqn.outvars}
+        times = {}
+        for path, variable in self.grads.items():
+            if number == 1 if path in self.reasons else not self.site(path):
+                grad = self.gradient.grads[path]
+                times[variable] = made.get(grad, 0) if isinstance(grad, Var) else 0
+                moments[times[variable]].paths.append(path)
+        for eqn in self.due(None, number):
+            inputs = (times.get(v, 0 if v in known else len(backward)) for v in _variables(eqn))
+            times |= dict.fromkeys(eqn.outvars, time := max(inputs))
+            moments[time].work.append(eqn)
+        return moments
 
     def _keep(self, paths: Iterable[str], reason: str) -> bool:
         new = [path for path in paths if path in self.grads and path not in self.reasons]

@@ -28,6 +28,11 @@ def test_an_8b_llama_fits(name, gigabytes):
     assert measure(RECIPES[name]).scratch < 0.6
 
 
+def test_unrolled_layers_drop_their_gradients_under_a_clip():
+    """A whole gradient takes 2 bytes for each parameter. The logits take most of the rest."""
+    assert measure(CLIPPED, MODEL._replace(layers=8, is_scanned=False)).scratch < 1.2
+
+
 def test_a_32b_llama_fits_one_card():
     counts = measure(RECIPES["Adafactor, per_layer"], MODEL_32B)
     assert counts.parameters > 32e9 and counts.gigabytes < 80
