@@ -61,12 +61,11 @@ class Counts:
 
 
 def parse(program: Compiled) -> list[Instruction]:
-    """The entry computation. HLO text defines each name before its use, and the entry last."""
+    """The entry computation. HLO text defines each name before its use."""
     computations: dict[str, list[Instruction]] = {}
     buffers: dict[str, list[Buffer]] = {}
-    for name, body in re.findall(
-        r"^(?:ENTRY )?%(\S+) .*\{\n((?: .*\n)*)\}", program.as_text(), re.M
-    ):
+    text = program.as_text()
+    for name, body in re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?: .*\n)*)\}", text, re.M):
         computations[name] = []
         for line in body.splitlines():
             target, definition = line.split(" = ", 1)
@@ -77,7 +76,7 @@ def parse(program: Compiled) -> list[Instruction]:
             callees = [computations[n] for n in _names(attributes) if n in computations]
             inputs = {n: buffers[n] for n in _names(operands)}
             computations[name].append(Instruction(opcode, results, inputs, callees, attributes))
-    return computations[name]
+    return computations[re.findall(r"^ENTRY %(\S+)", text, re.M)[0]]
 
 
 def kernels(computation: list[Instruction]) -> Iterator[Instruction]:
