@@ -8,6 +8,7 @@ import functools
 import itertools
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from tqdm import tqdm
 
 from benchmarks import report
@@ -20,8 +21,8 @@ from benchmarks.race.workloads import WORKLOADS
 
 LENGTHS = {"photograph": 500, "transformer": 300}  # the steps of an unchanged run
 CHANGES, FACTORS, SCALES = ("width", "length", "batch"), (0.25, 1, 4), (0.25, 0.5, 1, 2, 4)
-# On the largest transformers, AdamW also runs, for twice as many steps, at each of these rates.
-ADAMW_RATES = {"width": (2.5e-3, 5e-3, 1e-2), "length": (5e-3, 1e-2, 2e-2)}
+# On the largest transformers, AdamW also runs for twice as many steps, at each of these rates.
+ADAMW_RATES = {"width": (1.25e-3, 2.5e-3, 5e-3), "length": (5e-3, 1e-2, 2e-2)}
 
 
 @functools.cache
@@ -51,10 +52,13 @@ def plot() -> Figure:
     for axes, (name, change) in zip(panels.flat, itertools.product(LENGTHS, CHANGES), strict=True):
         for factor in FACTORS:
             scores = [score(name, "auto", change, factor, scale) for scale in SCALES]
-            axes.semilogx(SCALES, scores, "o-", label=f"{change} × {factor}")
+            axes.loglog(SCALES, scores, "o-", label=f"{change} × {factor}")
         axes.axvline(1, color="black", linestyle=":", linewidth=1)
         axes.set(title=name, xticks=SCALES, xticklabels=map(str, SCALES))
-        axes.minorticks_off()
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_yticks([], minor=True)
         axes.legend(frameon=False)
     figure.supxlabel("scale")
     figure.supylabel("Final loss")

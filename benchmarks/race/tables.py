@@ -68,9 +68,9 @@ def title(workload: str) -> str:
 
 def plot(entries: Entries) -> Figure:
     """Loss against training time. A run is fitted to its length, so it ends near the target."""
-    figure = Figure((13, 7.5), layout="constrained")
+    figure = Figure((13, 7.8), layout="constrained")
     panels, lines = figure.subplots(3, 4).ravel(), {}
-    for axes, (name, workload) in zip(panels, WORKLOADS.items(), strict=False):
+    for axes, (name, workload) in zip(panels, WORKLOADS.items(), strict=True):
         for optimizer, contestant in CONTESTANTS.items():
             entry, ours = entries[name, optimizer], optimizer == "auto"
             steps, scores = np.transpose(entry.curve)
@@ -92,6 +92,5 @@ def plot(entries: Entries) -> Figure:
             axes.set_yscale("linear")
     figure.supxlabel("Seconds of training on one CPU core, not counting any search for a rate")
     figure.supylabel("Loss")
-    panels[-1].set_axis_off()
-    panels[-1].legend(lines.values(), lines, loc="center", frameon=False, fontsize="large")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=6, frameon=False)
     return figure
