@@ -130,7 +130,8 @@ class Passes:
                 layer[self.schedule.grads[path]] = _cast(origin, by_variable[origin.root][None])
             for each in work:
                 layer.do(each)
-            stacks = list(map(window.put, stacks, layer.read(replaced.values())))
+            outputs, new = xla.all_at_once(index, (outputs, layer.read(replaced.values())))
+            stacks = list(map(window.put, stacks, new))
             return (outputs[:size], stacks), (outputs[size:], [x[0] for x in layer.read(sums)])
 
         xs = {i: args[i] for i in range(carried.stop, len(args)) if i not in weights}

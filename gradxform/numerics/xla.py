@@ -181,3 +181,18 @@ def _loop_once_jvp(jaxpr: Any, primals: Any, tangents: Any) -> Any:
 
 def _branch(jaxpr: Any, condition: jax.Array, consts: list[Any], carry: list[Any]) -> list[Any]:
     return lax.cond(condition, lambda: jax.core.eval_jaxpr(jaxpr, consts, *carry), lambda: carry)
+
+
+def all_at_once(count: jax.Array, x: T) -> T:
+    """`x`, with all of it computed before any of it is used. `count` is any nonnegative integer.
+
+    The CPU compiler of JAX 0.10 ignores barriers when it decides whether a loop can overwrite an
+    array in place, and copies the array. It cannot see through a branch.
+    """
+    if jax.__version_info__ >= (0, 11):
+        return x
+
+    def on_cpu(x: T) -> T:
+        return lax.cond(opaque_true(count), lambda: x, lambda: jax.tree.map(jnp.zeros_like, x))
+
+    return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
