@@ -76,10 +76,11 @@ class Interpreter:
 
         def evaluate(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
             outputs, indices = self._step((*scope, next(numbers)), eqn, inputs)
-            found.update(jax.tree.map(replicated, indices))
+            found.update(indices)
             return outputs
 
-        return interpret(jaxpr, args, evaluate), found
+        outputs = interpret(jaxpr, args, evaluate)
+        return outputs, jax.tree.map(replicated, found)  # An equation may have had its own mesh.
 
     def array(self, x: Any, eqn: JaxprEqn | None = None, active: bool = False) -> Any:
         """`x` as an array for `eqn`. A table must not get a gradient this way."""
