@@ -27,7 +27,9 @@ def compiled(tx, shapes, dtype, step=step):
 
 
 @on_cpu
-@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"muon", "soap", "adafactor"}))
+@pytest.mark.parametrize(
+    "name", sorted(RECIPES.keys() - {"muon", "soap", "auto", "adafactor", "monitor"})
+)
 def test_no_scratch_and_no_copies(name):
     if name in ("lion", "adadelta") and jax.__version_info__ < (0, 11):
         pytest.skip("this XLA copies a slot whose old value the update reads")

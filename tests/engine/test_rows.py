@@ -196,7 +196,7 @@ def test_rows_get_the_factors_noise_and_rounding_of_the_whole_table(first, dtype
 @pytest.mark.parametrize("shape", [(8, 40), (400,)])
 def test_8_bit_state_with_no_scale_for_each_row_is_refused(shape):
     tx, table = gx.compress(gx.adam(), 8), jnp.ones(shape)
-    with pytest.raises(ValueError, match="a group with 16 bits"):
+    with pytest.raises(ValueError, match="16-bit slots need no scales"):
         tx.update(gx.Rows([0], table[:1]), tx.init(table), table)
 
 

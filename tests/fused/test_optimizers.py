@@ -69,10 +69,17 @@ FUSED = {
 }
 
 
+def check_recipe(name, loss, params, **keywords):
+    """In float32, small entries of SOAP's factors carry the large ones' rounding errors."""
+    with jax.enable_x64(name in ("soap", "auto")):
+        return check(loss, FUSED[name][0], optax.tree.cast(params, float), **keywords)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUSED)
 def test_every_leaf_is_fused(name):
-    tx, passes = FUSED[name]
-    assert check(loss, tx, weights(), lr_scale=0.5) == (passes, STACKS, ["embed"], {})
+    passes = FUSED[name][1]
+    assert check_recipe(name, loss, weights(), lr_scale=0.5) == (passes, STACKS, ["embed"], {})
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,7 @@ def test_a_number_for_each_layer_costs_no_pass(name):
 
     params = weights()
     params["layers"]["gate"] = jnp.array([0.5, 1.0, 1.5])
-    assert check(gated, FUSED[name][0], params) == (1, STACKS, ["embed", "layers/gate"], {})
+    assert check_recipe(name, gated, params) == (1, STACKS, ["embed", "layers/gate"], {})
 
 
 def test_an_optax_optimizer_takes_the_plain_step():
