@@ -47,6 +47,7 @@ bench-all: bench
 bench-cuda: $(VENV)/cuda/ready
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.cuda $(ARGS)
 	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.cuda.llama_8b
+	JAX_PLATFORMS=cpu $(<D)/bin/python -m benchmarks.cuda.llama_8b --largest
 
 race: $(VENV)/examples/ready
 	$(<D)/bin/python -m benchmarks.race

@@ -13,7 +13,7 @@ from benchmarks.precision import SEEDS, STEPS, summary, train
 OPTIMIZERS = {
     "AdamW, 8-bit state": (lambda lr: gx.compress(gx.adamw(lr), 8), (1e-3, 3e-3, 1e-2)),
     "Muon, 8-bit state": (lambda lr: gx.compress(gx.muon(lr), 8), (3e-3, 1e-2, 3e-2)),
-    "Adafactor": (lambda lr: gx.adafactor(lr, min_dim_size_to_factor=32), (1e-2, 3e-2, 1e-1)),
+    "Adafactor": (lambda lr: gx.adafactor(lr, min_dim_size_to_factor=32), (3e-2, 1e-1, 3e-1)),
 }
 
 

@@ -56,11 +56,21 @@ def compile_for(function: Callable[..., Any], *args: Any, **jit_options: Any) ->
 
 
 def first_state(tx: Any, params: Any) -> Any:
-    """The abstract state, sharded as a jitted `init` leaves it."""
+    """The abstract state, sharded as a jitted `init` leaves it, or else like the parameters.
+
+    A jitted `init` of optax's replicates its zeros, so its users name the state's shardings.
+    """
     if jax.tree.leaves(params)[0].sharding.num_devices == 1:
         return place(jax.eval_shape(tx.init, params))
     init = compile_for(tx.init, params, keep_unused=True)
-    return jax.tree.map(_abstract, init.out_info, init.output_shardings)
+    by_shape = {x.shape: x.sharding for x in jax.tree.leaves(params)}
+
+    def placed(x: Any, sharding: Any) -> Any:
+        return _abstract(
+            x, by_shape.get(x.shape, sharding) if sharding.is_fully_replicated else sharding
+        )
+
+    return jax.tree.map(placed, init.out_info, init.output_shardings)
 
 
 def is_offloaded(tx: Any, params: Any) -> Any:
