@@ -45,8 +45,8 @@ def square_sums(x: jax.Array, keep: tuple[int, ...]) -> list[jax.Array]:
     They are for `x`, `x` scaled down and `x` scaled up. The sums of an array's parts can be added.
     """
     jump, axes = _jump(working_dtype(x)), _row_axes(x, keep)
-    squares = (_squares(summable(x), scale) for scale in (jnp.ones_like(jump), 1 / jump, jump))
-    return _totals([each.sum(axes, keepdims=True) for each in squares], keep)
+    squares = [_squares(summable(x), scale) for scale in (jnp.ones_like(jump), 1 / jump, jump)]
+    return _totals(sum_each(squares, axes), keep)
 
 
 @jax.jit(static_argnames="keep")

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
 from gradxform.numerics.elementwise import from_bits, to_bits
-from gradxform.numerics.sharding import sharded_like, spans_devices, varying_axes
+from gradxform.numerics.sharding import is_on_host, sharded_like, spans_devices, varying_axes
 
 T = TypeVar("T")
 
@@ -102,19 +102,13 @@ def summable(x: jax.Array) -> jax.Array:
 def sum_each(arrays: Sequence[jax.Array], axes: Sequence[int]) -> list[jax.Array]:
     """The sum of each of some arrays of one shape along some axes, which keep a length of 1.
 
-    A GPU kernel that overwrites its inputs can hold only one reduction, so these are made one.
+    These are made one reduction. A GPU kernel that overwrites its inputs can hold only one, and a
+    CPU then reads an array that they share only once.
     """
-
-    def separately(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        return [x.sum(axes) for x in arrays]
-
-    def together(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        zeros = [np.zeros((), x.dtype) for x in arrays]
-        return lax.reduce(list(arrays), zeros, functools.partial(jax.tree.map, lax.add), axes)
-
     if any(map(spans_devices, arrays)):  # an all-reduce needs a standard reducer
         return [x.sum(axes, keepdims=True) for x in arrays]
-    sums = lax.platform_dependent(arrays, cpu=separately, default=together)
+    zeros = [np.zeros((), x.dtype) for x in arrays]
+    sums = lax.reduce(list(arrays), zeros, functools.partial(jax.tree.map, lax.add), axes)
     return [lax.expand_dims(x, axes) for x in sums]
 
 
@@ -189,7 +183,7 @@ def all_at_once(count: jax.Array, x: T) -> T:
     The CPU compiler of JAX 0.10 ignores barriers when it decides whether a loop can overwrite an
     array in place, and copies the array. It cannot see through a branch.
     """
-    if jax.__version_info__ >= (0, 11):
+    if jax.__version_info__ >= (0, 11) or any(map(is_on_host, jax.tree.leaves(x))):
         return x
 
     def on_cpu(x: T) -> T:
