@@ -42,6 +42,7 @@ bench-all: bench
 	$(STEPS) --trees mlp resnet transformer-124M 300-leaves 3000-leaves
 	$(STEPS) --trees mlp resnet 300-leaves --calls jitted eager scanned vmapped flax
 	$(VENV)/examples/bin/python -m benchmarks.precision
+	$(VENV)/examples/bin/python -m benchmarks.few_slots
 	$(VENV)/examples/bin/python -m benchmarks.fused
 
 bench-cuda: $(VENV)/cuda/ready
