@@ -65,7 +65,8 @@ class Passes:
                 self.kept += [grad] * (path in self.schedule.reasons)
             self.known.run(work, self._update_equation)
             is_last = number == self.schedule.passes
-            written = self.known.read(v for eqn in work for v in _lasting(eqn, is_last))
+            if not self.replicas:  # Under `shard_state`, the wait costs more memory than it saves.
+                written = self.known.read(v for eqn in work for v in _lasting(eqn, is_last))
 
     def _update_equation(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive is not deferred_p:
